@@ -21,10 +21,16 @@ from payload_processor.pipeline.limits import Limits
 from payload_processor.settings import Settings
 
 _UPLOADERS, _UPLOAD_BYTES = 16, 8_000_000
-_ORDINARY_STREAMS = 2000
+_ORDINARY_STREAMS = {"nghttp2": 2000, "grpclib": 1000}
+# Left for the requests that run beside a full house.
+_SPARE_STREAMS = 24
 # Opened this many at a time, as real streams are not all begun in the same instant.
 _WAVE = 100
 _STREAM_REQUEST = traffic.request_body(1000, stream=True)
+
+
+def _most_streams(engine):
+    return Settings(grpc_engine=engine).limits(LIMIT_MIB << 20).max_streams
 
 
 def _asks_for_retry(reply):
@@ -116,7 +122,7 @@ async def _first_token(connection):
 
 async def streams_and_uploads(engine):
     async with open_rig(engine, ALONE) as rig:
-        count = _ORDINARY_STREAMS if engine == "nghttp2" else _ORDINARY_STREAMS // 4
+        count = _most_streams(engine) - _SPARE_STREAMS
         replies = await _hold_streams(rig, count, _first_token, traffic.MESSAGES_PATH, meanwhile=_upload_all)
         require(all(reply.ok for reply in replies), "a stream failed")
         return f"{count:,} streams outlived {_UPLOADERS} uploads; peak {rig.pod.peak_mib():.0f} MiB"
@@ -126,16 +132,14 @@ async def streams(engine):
     """More translated streams than the default allows."""
     async with open_rig(engine, ALONE) as rig:
         resting = rig.pod.rss_mib()
-        replies = await _hold_streams(
-            rig, Settings().limits(LIMIT_MIB << 20).max_streams + _WAVE, _first_token, traffic.MESSAGES_PATH
-        )
+        replies = await _hold_streams(rig, _most_streams(engine) + _WAVE, _first_token, traffic.MESSAGES_PATH)
         held, refused = sum(reply.ok for reply in replies), sum(map(_asks_for_retry, replies))
         summary = (
             f"{held:,} held, {refused:,} refused; peak {rig.pod.peak_mib():.0f} MiB, "
             f"{(rig.pod.peak_mib() - resting) * 1024 / max(held, 1):.0f} KiB a stream"
         )
         require(refused and held + refused == len(replies), summary)
-        require(held >= _ORDINARY_STREAMS or engine == "grpclib", summary)
+        require(held >= _ORDINARY_STREAMS[engine], summary)
     return summary
 
 

@@ -15,7 +15,6 @@ from benchmarks.processes import Process
 from chaos.real.verdict import require, until
 from chaos.real.wire import get
 from payload_processor.demo.processes import LOOPBACK, reserved_port
-from payload_processor.settings import Settings
 
 LIMIT_MIB = 128
 # What may stay resident after a burst: code that it imported, and free space beside live objects.
@@ -61,11 +60,7 @@ class Pod:
         if has_cgroups():
             command = ["sh", "-c", _JOIN, stack.enter_context(_memory_group()), *command]
         else:
-            limits = Settings().limits(LIMIT_MIB << 20)
-            command += [
-                f"--max-buffered-bytes={limits.max_buffered_bytes}",
-                f"--max-streams={limits.max_streams}",
-            ]
+            command.append(f"--memory-limit={LIMIT_MIB}Mi")
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, *flags], stdout=log, stderr=stderr or log, env={"PATH": os.environ["PATH"], **env}

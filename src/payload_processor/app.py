@@ -3,6 +3,7 @@
 serve
 ├── signals
 ├── allocator
+├── headroom
 ├── admin port ── metrics auth, connections
 ├── certificate reloader
 ├── span export
@@ -33,6 +34,7 @@ from payload_processor.extproc.events import PROCESS_METHOD
 from payload_processor.extproc.stream import Service
 from payload_processor.pipeline.accounting import Accounting
 from payload_processor.pipeline.chain import Chain
+from payload_processor.pipeline.headroom import keep_headroom
 from payload_processor.pipeline.limits import Budget, Limits
 from payload_processor.pipeline.plugin import Plugin
 from payload_processor.pipeline.request import Request
@@ -41,6 +43,7 @@ from payload_processor.sources import files
 from payload_processor.telemetry import logs, metrics
 from payload_processor.transport import tls
 from payload_processor.transport.engines import load_engine
+from payload_processor.transport.flow import SharingOptions
 from payload_processor.transport.health import health_methods
 from payload_processor.transport.interface import Method, ServerOptions
 
@@ -104,18 +107,20 @@ async def serve(settings: Settings, environment: Mapping[str, str], chain: Chain
             )
             root.start_soon(give_memory_back, name="allocator")
             await _start_admin(settings, snapshots, post, root)
-            options = ServerOptions(
-                tls=_certificate(settings, root),
-                max_message_bytes=message_bytes,
-                stalled_bytes=limits.max_buffered_bytes // 2,
-                drain_seconds=settings.drain_timeout,
-            )
+            certificate = _certificate(settings, root)
             _log.info("manager starting")
             async with (
                 _open_tracer(settings, environment) as observers,
                 open_service(chain, source, kinds, limits, snapshots, observers) as service,
             ):
-                await _serve_grpc(settings, service, options, ready, stop)
+                options = SharingOptions(
+                    tls=certificate,
+                    max_message_bytes=message_bytes,
+                    stalled_bytes=limits.max_buffered_bytes // 2,
+                    drain_seconds=settings.drain_timeout,
+                    memory=service.budget,
+                )
+                await _serve_grpc(settings, service, options, ready, stop, root)
             root.cancel_scope.cancel()
 
 
@@ -147,14 +152,19 @@ def _open_tracer(
 
 
 async def _serve_grpc(
-    settings: Settings, service: Service, options: ServerOptions, ready: trio.Event, stop: trio.Event
+    settings: Settings,
+    service: Service,
+    options: ServerOptions,
+    ready: trio.Event,
+    stop: trio.Event,
+    root: trio.Nursery,
 ) -> None:
     """The platform probes by TCP connect, so an open port has to mean ready."""
     engine = load_engine(settings.grpc_engine)
     if settings.grpc_engine == "grpclib":
-        from payload_processor.extproc import codec_betterproto
+        from payload_processor.extproc import codec_betterproto as pure
 
-        method = Method(codec_betterproto.decode, codec_betterproto.encode, service.handle)
+        method = Method(pure.decode, pure.encode, service.handle, pure.decode_in_place, pure.encode_in_pieces)
     else:
         from payload_processor.extproc import codec_upb as upb
 
@@ -171,6 +181,9 @@ async def _serve_grpc(
     # What start-up made lives for good, so the collector need not look at it again.
     gc.collect()
     gc.freeze()
+    if memory := settings.memory:
+        costs = settings.stream_bytes, settings.promised_bytes
+        await root.start(keep_headroom, service.budget, memory, *costs, name="headroom")
     async with trio.open_nursery() as nursery:
         for name, port, methods, server_options in servers:
             nursery.start_soon(

@@ -159,18 +159,18 @@ def test_a_refusal_becomes_an_immediate_response(codec):
     ],
 )
 @pytest.mark.parametrize("end", [False, True])
-def test_decoding_in_place_gives_the_same_event(field, after, end):
+def test_decoding_in_place_gives_the_same_event(codec, field, after, end):
     first = {field: {"body": bytes(range(256)) * 100, "end_of_stream": end}}
     data = b"".join(envoy.ProcessingRequest(**fields).SerializeToString() for fields in (first, after))
-    assert codec_upb.decode_in_place(bytearray(data)) == codec_upb.decode(data)
+    assert codec.decode_in_place(bytearray(data)) == codec.decode(data)
     with pytest.raises(GrpcError):
-        codec_upb.decode_in_place(bytearray(data[:1000]))
+        codec.decode_in_place(bytearray(data[:1000]))
 
 
 @pytest.mark.parametrize("side", Side)
 def test_a_body_in_pieces_is_the_same_message(codec, side):
     reply = events.BodyReply(side, b"", Mutation(SET, ["gone"]), [b"a" * 200, memoryview(b"b" * 20_000)])
-    pieces = codec_upb.encode_in_pieces(reply)
+    pieces = codec.encode_in_pieces(reply)
     assert pieces[-1] is reply.rest[-1]
     parse = envoy.ProcessingResponse.FromString
     assert parse(b"".join(pieces)) == parse(codec.encode(reply))

@@ -10,8 +10,6 @@ from payload_processor.transport import flow
 from payload_processor.transport.interface import ServerOptions, Status
 from tests.support.grpc_client import connect, framed
 
-WINDOW = {"nghttp2": flow.STREAM_WINDOW, "grpclib": 65_535}
-
 
 async def settle(client):
     """Wait until neither side has anything more to do."""
@@ -20,7 +18,7 @@ async def settle(client):
         await trio.testing.wait_all_tasks_blocked()
 
 
-async def test_a_busy_handler_holds_back_its_own_sender_only(serve, engine):
+async def test_a_busy_handler_holds_back_its_own_sender_only(serve):
     go_on = trio.Event()
     messages = [bytes([index]) * 1000 for index in range(250)]
 
@@ -35,12 +33,12 @@ async def test_a_busy_handler_holds_back_its_own_sender_only(serve, engine):
         await other.send(bytes(300_000))
         assert await other.receive() == bytes(300_000)
         await settle(client)
-        assert call.sent == WINDOW[engine]
+        assert call.sent == flow.STREAM_WINDOW
         go_on.set()
         assert await call.receive() == b"1"
 
 
-async def test_large_messages_leave_the_window_as_small_as_it_was(serve, engine):
+async def test_large_messages_leave_the_window_as_small_as_it_was(serve):
     sizes = (500_000, 30_000, 900_000, 17_000)
 
     async def stall_later(call):
@@ -57,7 +55,7 @@ async def test_large_messages_leave_the_window_as_small_as_it_was(serve, engine)
         before = call.sent
         nursery.start_soon(call.send_raw, framed(bytes(100)) * 10_000)
         await settle(client)
-        assert call.sent - before <= WINDOW[engine]
+        assert call.sent - before <= flow.STREAM_WINDOW
         nursery.cancel_scope.cancel()
 
 
@@ -111,7 +109,7 @@ async def test_a_slow_reader_holds_back_its_own_handler_only(serve):
         assert await call.status() == (0, "")
 
 
-async def test_large_uploads_take_turns_within_the_allowance(serve, engine):
+async def test_large_uploads_take_turns_within_the_allowance(serve):
     upload = framed(bytes(400_000))
 
     async def measure(call):
@@ -135,7 +133,7 @@ async def test_large_uploads_take_turns_within_the_allowance(serve, engine):
         while sum(call.sent == len(upload) - 1 for call in calls) < 2:
             await settle(client)
         await settle(client)
-        assert sum(call.sent > 2 * WINDOW[engine] for call in calls) == 2
+        assert sum(call.sent > 2 * flow.STREAM_WINDOW for call in calls) == 2
         small = client.open("/test/echo")
         await small.send(b"small ones pass")
         assert await small.receive() == b"small ones pass"
@@ -177,13 +175,15 @@ async def test_a_cancelled_waiter_does_not_block_those_behind_it():
         nursery.cancel_scope.cancel()
 
 
-@pytest.mark.parametrize("engine", ["nghttp2"])
-async def test_calls_that_stall_past_the_limit_are_reset_and_their_room_is_given_back(serve):
+async def test_calls_that_stall_past_the_limit_are_reset_and_their_room_is_given_back(serve, engine):
+    # Room for two. Only nghttp2 queues replies before it makes a call wait.
+    room = {"nghttp2": 700_000, "grpclib": 150_000}[engine]
+
     async def flood(call):
         for index in range(20):
             await call.send(bytes([index]) * 50_000)
 
-    async with serve(flood, stalled_bytes=700_000) as server, connect(server.port) as client:
+    async with serve(flood, stalled_bytes=room) as server, connect(server.port) as client:
         for _ in range(2):
             calls = []
             for _ in range(4):

@@ -1,12 +1,13 @@
 """ext_proc messages to events and replies to messages, in pure Python, for the reference engine."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import betterproto2
 from msgspec.structs import astuple
 
-from payload_processor.extproc import events
+from payload_processor.extproc import events, huge_bodies
 from payload_processor.extproc.events import Event, Mutation, Reply, Side
 from payload_processor.extproc.generated.betterproto.google import protobuf
 from payload_processor.extproc.generated.betterproto.payload_processor import ext_proc as wire
@@ -84,6 +85,10 @@ def encode(reply: Reply) -> bytes:
         case events.ImmediateReply(status, headers, body):
             part = wire.ImmediateResponse(wire.HttpStatus(status), _header_mutation(headers, ()), body)
             return _response("immediate_response", part, None)
+
+
+decode_in_place = functools.partial(huge_bodies.decode_in_place, decode)
+encode_in_pieces = functools.partial(huge_bodies.encode_in_pieces, encode)
 
 
 def _response(field: str, part: betterproto2.Message, metadata: events.Metadata | None) -> bytes:

@@ -1,14 +1,15 @@
 """The reference engine: grpclib on an asyncio loop that trio-asyncio runs inside Trio.
 
-grpclib does HTTP/2 and the call's life cycle, and each handler runs as a Trio task. grpclib has no limit
-on a message's size and no graceful shutdown, so both are added here, one level below its `Server`.
+grpclib does the connection and the call's life cycle, and each handler runs as a Trio task. grpclib has no
+bound on what a call holds and no graceful shutdown, so both are added here, one level below its `Server`.
 """
 
 import asyncio
+import contextlib
 import functools
 import socket
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import grpclib.const
 import grpclib.protocol
@@ -25,23 +26,32 @@ from grpclib.config import Configuration
 from grpclib.encoding.base import CodecBase
 from grpclib.events import _DispatchServerEvents
 from grpclib.exceptions import GRPCError
-from hyperframe.frame import GoAwayFrame
+from hyperframe.frame import GoAwayFrame, SettingsFrame
 
 from payload_processor.telemetry import logs
 from payload_processor.transport import flow, framing, serving
 from payload_processor.transport.interface import Method, ServerOptions
+from payload_processor.transport.sleeper import Sleeper
 
-T = TypeVar("T")
 _Stream = grpclib.server.Stream[bytes, bytes]
 
 # From Python 3.12 `current_task` is written in C, and finds trio-asyncio's loop only if it is given it.
 vars(grpclib.utils)["_current_task"] = lambda: asyncio.current_task(asyncio.get_running_loop())
 
-# grpclib accepts no smaller window than HTTP/2's default.
-_STREAM_WINDOW = 65_535
+# grpclib accepts no smaller window than HTTP/2's default, and h2 drops a connection whose peer used that
+# before it heard of a smaller one. So they go on believing in it, and only the peer is told ours.
+_BELIEVED_WINDOW = 65_535
+# h2 would remember 65,536, which take 8 MiB for each connection.
+_CLOSED_STREAMS_KEPT = 1024
+# A call lets others run after writing this much.
+_BYTES_PER_TURN = 256 << 10
+# The connection's window is reopened in steps of this size.
+_CONNECTION_CREDIT = 1 << 20
+# A window cannot pass 2 GiB, so a longer message comes in steps of this size.
+_MOST_WANTED = 1 << 30
 _HIGHEST_STREAM_ID = (1 << 31) - 1
 _CONFIGURATION = Configuration(
-    http2_connection_window_size=flow.CONNECTION_WINDOW, http2_stream_window_size=_STREAM_WINDOW
+    http2_connection_window_size=flow.CONNECTION_WINDOW, http2_stream_window_size=_BELIEVED_WINDOW
 ).__for_server__()
 _H2_CONFIGURATION = h2.config.H2Configuration(client_side=False, header_encoding="latin-1")
 
@@ -112,7 +122,19 @@ class _Protocol(grpclib.protocol.H2Protocol):
             {h2.settings.SettingCodes.MAX_CONCURRENT_STREAMS: flow.MAX_CALLS_PER_CONNECTION}
         )
         session.local_settings.acknowledge()
+        session._closed_streams._size_limit = _CLOSED_STREAMS_KEPT
         self.connection.flush()
+        window = SettingsFrame(settings={SettingsFrame.INITIAL_WINDOW_SIZE: flow.STREAM_WINDOW})
+        cast(asyncio.Transport, transport).write(window.serialize())
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        # The connection's window is never the limit, so it reopens whether or not calls take their bytes.
+        session = self.connection._connection
+        spent = flow.CONNECTION_WINDOW - session.inbound_flow_control_window
+        if spent > _CONNECTION_CREDIT and not self.connection.is_closing():
+            session.increment_flow_control_window(spent)
+            self.connection.flush()
 
 
 def _report(loop: object, context: dict[str, Any]) -> None:
@@ -167,6 +189,7 @@ class _Calls(grpclib.protocol.AbstractHandler):
             )
         )
         self._tasks[stream].add_done_callback(finished)
+        stream.buffer = cast(grpclib.protocol.Buffer, _Inbox(self._tasks[stream].cancel))
 
     def cancel(self, stream: grpclib.protocol.Stream) -> None:
         self._tasks[stream].cancel()
@@ -181,50 +204,137 @@ class _Calls(grpclib.protocol.AbstractHandler):
             await asyncio.wait(self._tasks.values())
 
 
+class _Inbox:
+    """In place of grpclib's buffer, which keeps each frame of a message and then joins them in a copy."""
+
+    __slots__ = ("cancel_call", "data", "ended", "reader", "wanted")
+
+    def __init__(self, cancel_call: Callable[[], object]) -> None:
+        self.cancel_call = cancel_call
+        self.data = bytearray()
+        self.ended = False
+        self.reader = Sleeper()
+        self.wanted = 0
+
+    def add(self, data: bytes, ack_size: int) -> None:
+        self.data += data
+        # Padding uses up the window without bringing the message nearer, so the reader must reopen it.
+        if len(self.data) >= self.wanted or ack_size > len(data):
+            self.reader.wake()
+
+    def eof(self) -> None:
+        self.ended = True
+        self.reader.wake()
+
+    def unacked_size(self) -> int:
+        return 0
+
+
 class _Call:
+    __slots__ = ("_allowance", "_in_hand", "_inbox", "_limit", "_method", "_stream", "_unpaused", "_wire")
+
     def __init__(
         self, method: Method[Any, Any], stream: _Stream, options: ServerOptions, allowance: flow.Allowance
     ) -> None:
         self._method = method
-        self._stream = stream
-        self._options = options
+        self._stream, self._wire = stream, stream._stream
+        self._inbox = cast(_Inbox, self._wire.buffer)
+        self._limit = options.max_message_bytes
         self._allowance = allowance
-        # Kept here so that a `receive` that is cancelled between prefix and message loses nothing.
-        self._length: int | None = None
+        # The size of the last message received, and the bytes written since others last had a turn.
+        self._in_hand = self._unpaused = 0
 
     def has_message(self) -> bool:
         return False
 
     async def receive(self) -> Any:
-        if self._length is None:
-            prefix = await self._read(framing.PREFIX_BYTES)
-            if not prefix:
-                return None
-            self._length = framing.message_length(prefix, self._options.max_message_bytes)
-        if self._length > flow.SMALL_MESSAGE:
-            async with self._allowance.share(self._length):
-                message = await self._read(self._length)
-        else:
-            message = await self._read(self._length)
-        if len(message) < self._length:
-            raise framing.truncated()
-        self._length = None
-        return self._method.decode(message)
+        """Nothing leaves the inbox until a whole message does, so being cancelled loses nothing."""
+        inbox = self._inbox
+        if not await self._fill(framing.PREFIX_BYTES):
+            if inbox.data:
+                raise framing.truncated()
+            return None
+        length = framing.message_length(inbox.data, self._limit)
+        end = framing.PREFIX_BYTES + length
+        async with self._allowance.share(length) if length > flow.SMALL_MESSAGE else contextlib.nullcontext():
+            if not await self._fill(end):
+                raise framing.truncated()
+        message, inbox.data = inbox.data, inbox.data[end:]
+        del message[end:], message[: framing.PREFIX_BYTES]
+        self._in_hand = length
+        if length >= flow.HUGE_MESSAGE and self._method.decode_in_place:
+            return self._method.decode_in_place(message)
+        return self._method.decode(bytes(message))
 
-    async def _read(self, size: int) -> bytes:
-        try:
-            return await _in_asyncio(self._stream._stream.recv_data, size)
-        except AssertionError:  # That is how grpclib reports an end after fewer bytes.
-            raise framing.truncated() from None
+    async def _fill(self, size: int) -> bool:
+        """Wait until the inbox has `size` bytes. False if the peer has sent its last before that."""
+        inbox = self._inbox
+        while len(inbox.data) < size and not inbox.ended:
+            inbox.wanted = min(size, len(inbox.data) + _MOST_WANTED)
+            self._open_window(inbox.wanted - len(inbox.data))
+            await inbox.reader.sleep()
+        return len(inbox.data) >= size
+
+    def _open_window(self, missing: int) -> None:
+        """Let the peer send the missing bytes in one round trip, and no more than a window beyond them."""
+        wire = self._wire
+        if wire.id and wire.closable:
+            session = wire._h2_connection
+            window = session.streams[wire.id].inbound_flow_control_window
+            window -= _BELIEVED_WINDOW - flow.STREAM_WINDOW
+            if window < missing + flow.STREAM_WINDOW // 2:
+                session.increment_flow_control_window(missing + flow.STREAM_WINDOW - window, wire.id)
+                wire.connection.flush()
 
     async def send(self, message: Any) -> None:
-        await _in_asyncio(self._stream.send_message, self._method.encode(message))
+        in_pieces = self._method.encode_in_pieces
+        try:
+            if not self._stream._send_initial_metadata_done:
+                await trio_asyncio.aio_as_trio(self._stream.send_initial_metadata)()
+            if pieces := in_pieces and in_pieces(message):
+                # The handler has counted these already.
+                for piece in (framing.prefix(sum(map(len, pieces))), *pieces):
+                    await self._write(memoryview(piece), 0)
+            else:
+                data = framing.frame(self._method.encode(message))
+                await self._write(memoryview(data), len(data))
+        except h2.exceptions.ProtocolError:
+            # The stream or the connection is closed, so this task's cancellation is on its way.
+            await trio.sleep_forever()
 
+    async def _write(self, data: memoryview, held: int) -> None:
+        """grpclib's own `send_data` would not tell when it waits for a peer that has stopped reading."""
+        wire = self._wire
+        session, stream_id = wire._h2_connection, wire.id or 0
+        while data:
+            if not wire.closable:
+                await trio.sleep_forever()
+            elif not wire.connection.write_ready.is_set():
+                await trio_asyncio.aio_as_trio(wire.connection.write_ready.wait)()
+            elif (window := session.local_flow_control_window(stream_id)) <= 0:
+                await self._stall(held)
+            elif self._unpaused > _BYTES_PER_TURN:
+                self._unpaused = 0
+                await trio.lowlevel.checkpoint()
+            else:
+                size = min(len(data), window, session.max_outbound_frame_size)
+                session.send_data(stream_id, bytes(data[:size]))
+                wire.connection.flush()
+                data = data[size:]
+                self._unpaused += size
 
-async def _in_asyncio(operation: Callable[[Any], Awaitable[T]], argument: object) -> T:
-    try:
-        result: T = await trio_asyncio.aio_as_trio(operation)(argument)
-    except h2.exceptions.ProtocolError:
-        # The stream or the connection is closed, so this task's cancellation is on its way.
-        await trio.sleep_forever()
-    return result
+    async def _stall(self, held: int) -> None:
+        """Wait for the peer's window to open. The call is reset if too much is stalled already."""
+        wire = self._wire
+        # A huge message is a whole body, which the handler has counted already.
+        size = flow.STREAM_WINDOW + min(self._in_hand, flow.HUGE_MESSAGE) + held
+        if not self._allowance.stall(size):
+            flow.SHED_CALLS.inc()
+            wire.reset_nowait(h2.errors.ErrorCodes.ENHANCE_YOUR_CALM)
+            self._inbox.cancel_call()
+            await trio.sleep_forever()
+        try:
+            wire.window_updated.clear()
+            await trio_asyncio.aio_as_trio(wire.window_updated.wait)()
+        finally:
+            self._allowance.resume(size)

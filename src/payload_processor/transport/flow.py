@@ -3,7 +3,9 @@
 import collections
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Protocol
 
+import attrs
 import trio
 
 from payload_processor.telemetry import metrics
@@ -25,6 +27,33 @@ SHED_CALLS = metrics.counter(
 )
 
 
+class Memory(Protocol):
+    """A total that the engine shares with its handlers."""
+
+    def count(self, change: int) -> None: ...
+
+    def has_room(self, size: int) -> bool: ...
+
+    def admit(self, size: int) -> None:
+        """Raises if a message this long must not come in. The handler gets that from its `receive`."""
+
+
+@attrs.frozen(kw_only=True)
+class SharingOptions(ServerOptions):
+    memory: Memory
+
+
+class _Unshared:
+    def count(self, change: int) -> None:
+        pass
+
+    def has_room(self, size: int) -> bool:
+        return True
+
+    def admit(self, size: int) -> None:
+        pass
+
+
 class Allowance:
     """The bytes of large messages that may be on their way in at once, over all of a server's calls.
 
@@ -35,6 +64,7 @@ class Allowance:
         self._total = self._free = options.partial_message_bytes
         self._seconds = options.partial_message_seconds
         self._most_stalled, self._stalled = options.stalled_bytes, 0
+        self._memory = options.memory if isinstance(options, SharingOptions) else _Unshared()
         self._waiting: collections.OrderedDict[trio.Event, int] = collections.OrderedDict()
 
     @contextlib.asynccontextmanager
@@ -44,14 +74,22 @@ class Allowance:
         granted = trio.Event()
         self._waiting[granted] = size
         self._grant()
+        counted = 0
         try:
             if not granted.is_set():
+                # The peer fills the call's window meanwhile.
+                self._memory.count(counted := STREAM_WINDOW)
                 await granted.wait()
+            if length > self._total:
+                self._memory.admit(length - counted)
+            self._memory.count(length - counted)
+            counted = length
             with trio.move_on_after(self._seconds) as timer:
                 yield
             if timer.cancelled_caught:
                 raise GrpcError(Status.DEADLINE_EXCEEDED, f"a message took over {self._seconds:g}s to arrive")
         finally:
+            self._memory.count(-counted)
             if granted.is_set():
                 self._free += size
             else:
@@ -60,13 +98,15 @@ class Allowance:
 
     def stall(self, size: int) -> bool:
         """Count the bytes of a call whose peer has stopped reading. False if there is no room for them."""
-        if self._stalled and self._stalled + size > self._most_stalled:
+        if self._stalled and (self._stalled + size > self._most_stalled or not self._memory.has_room(size)):
             return False
         self._stalled += size
+        self._memory.count(size)
         return True
 
     def resume(self, size: int) -> None:
         self._stalled -= size
+        self._memory.count(-size)
 
     def _grant(self) -> None:
         while self._waiting and next(iter(self._waiting.values())) <= self._free:

@@ -1,0 +1,64 @@
+"""A body of many megabytes in one message, for either codec. The codec handles all of it but the body."""
+
+from collections.abc import Callable
+from typing import cast
+
+from payload_processor.extproc import events
+from payload_processor.extproc.events import Event, Reply, Side
+from payload_processor.transport.interface import Pieces
+
+# The tags of `request_body` and `response_body`, and of `body` inside either.
+_CHUNK_TAGS, _BODY_TAG = b"\x22\x2a", b"\x0a"
+_BODY_MARK = b"the body"
+
+
+def decode_in_place(decode: Callable[[bytes], Event], data: bytearray) -> Event:
+    """What `decode` would give, with `data` itself, cut down, as a request's body."""
+    outer = _field_at(data, 0) if data[0] in _CHUNK_TAGS else None
+    inner = _field_at(data, outer[0]) if outer and data[outer[0] : outer[0] + 1] == _BODY_TAG else None
+    if outer and inner and inner[1] <= outer[1] <= len(data):
+        # A mark stands in for the body. It is lost if a later field replaces the body or the whole chunk.
+        marked = _field(1, _BODY_MARK) + data[inner[1] : outer[1]]
+        event = decode(_field(data[0] >> 3, marked) + data[outer[1] :])
+        if type(event) is events.Chunk and event.data == _BODY_MARK and data.find(_BODY_MARK, inner[1]) < 0:
+            del data[inner[1] :], data[: inner[0]]
+            # Only an upload can use a bytearray: a response's parsers take bytes.
+            body = cast(bytes, data) if event.side is Side.REQUEST else bytes(data)
+            return events.Chunk(event.side, body, event.end)
+    return decode(bytes(data))
+
+
+def encode_in_pieces(encode: Callable[[Reply], bytes], reply: Reply) -> Pieces | None:
+    """The reply without its body, then a second message with only the body: a parser merges the two."""
+    if type(reply) is not events.BodyReply or not reply.rest:
+        return None
+    pieces = (reply.data or b"", *reply.rest)
+    size, before = sum(map(len, pieces)), b""
+    # Outwards: body, body_mutation, response, then request_body or response_body.
+    for number in (1, 3, 1, 3 if reply.side is Side.REQUEST else 4):
+        before = _field_start(number, len(before) + size) + before
+    return encode(events.BodyReply(reply.side, None, reply.mutation)) + before, *pieces
+
+
+def _field_at(data: bytearray, tag: int) -> tuple[int, int] | None:
+    """Where the content of a length-delimited field with a one-byte tag starts and ends."""
+    length = 0
+    for index, byte in enumerate(data[tag + 1 : tag + 6]):
+        length |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return tag + index + 2, tag + index + 2 + length
+    return None
+
+
+def _field_start(number: int, length: int) -> bytes:
+    """A length-delimited field's tag, then its length as a varint."""
+    start = bytearray([number << 3 | 2])
+    while length > 0x7F:
+        start.append(length & 0x7F | 0x80)
+        length >>= 7
+    start.append(length)
+    return bytes(start)
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _field_start(number, len(content)) + content
