@@ -22,7 +22,6 @@ static_resources:
             - x-gateway-model-name
             - x-ipp-selected-provider
             - x-ipp-destination
-            - x-ipp-pinned
             - x-ipp-body-length
             virtual_hosts:
             - name: providers
@@ -34,10 +33,12 @@ static_resources:
                   prefix: /
                   headers: [{name: x-ipp-destination, string_match: {suffix: /d5a8b8c02a0892d9}}]
                 route: {cluster: openai, host_rewrite_literal: api.openai.com, timeout: 300s}
+                request_headers_to_remove: [x-ipp-pinned]
               - match:
                   prefix: /
                   headers: [{name: x-ipp-destination, string_match: {suffix: /0fd6db1c4da1c255}}]
                 route: {cluster: anthropic, host_rewrite_literal: api.anthropic.com, timeout: 300s}
+                request_headers_to_remove: [x-ipp-pinned]
               # This request carries a key. Put the routes to your own model servers below it.
               - match:
                   prefix: /
@@ -70,6 +71,24 @@ static_resources:
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
               suppress_envoy_headers: true
+              # The key guard. Only a provider's route removes x-ipp-pinned, so no other route gets a key.
+              upstream_http_filters:
+              - name: ipp.key_guard
+                typed_config:
+                  "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+                  default_source_code:
+                    inline_string: |
+                      function envoy_on_request(handle)
+                        if handle:headers():get("x-ipp-pinned") then
+                          handle:respond(
+                            {[":status"] = "503", ["content-type"] = "application/json", ["retry-after"] = "1"},
+                            '{"type":"error","error":{"type":"api_error",' ..
+                            '"message":"the gateway has no route to the provider of this model yet"}}')
+                        end
+                      end
+              - name: envoy.filters.http.upstream_codec
+                typed_config:
+                  "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
   clusters:
   - name: payload-processor
     load_assignment:

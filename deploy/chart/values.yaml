@@ -22,6 +22,9 @@ istio:
   beforeAuthFailsOpen: true
   # Envoy routes that skip both stages. Istio names them <namespace>.<HTTPRoute>.<rule index>.
   skippedRoutes: []
+  # Refuse a request that has a provider's key and is on someone else's route. `auto` is true unless there are
+  # files.manifests: their routes are yours, so make each remove the header x-ipp-pinned, then set true.
+  keyGuard: auto
 
 envoyGateway:
   # Where the Envoy pods run.

@@ -15,6 +15,7 @@ from payload_processor.demo.manifests import model, provider, ref, secret
 from tests.support.controllers import new_account, says
 from tests.support.gateway import AFTER_AUTH, BEFORE_AUTH, evolve, running_gateway, running_provider
 from tests.support.http_routes import envoy_routes, foreign_route
+from tests.support.key_guard import KEY_GUARD, is_refused_by_guard
 
 FOREIGN = [foreign_route("serving", "llama", "/serving/llama"), foreign_route("web", "console", "/")]
 
@@ -26,6 +27,19 @@ class Platform:
         self.cluster, self.gateway, self._stack = cluster, gateway, stack
         self.hosts = {}
         self._namespaces = set()
+
+    @contextlib.contextmanager
+    def behind_another_envoy(self, upstream_filters):
+        """The same stages. It has no route of ours yet, and providers and an `internal` of its own."""
+        filters = [
+            evolve(stage.filter, ports=[running.grpc_port])
+            for stage, running in zip((BEFORE_AUTH, AFTER_AUTH), self.gateway.stages, strict=True)
+        ]
+        with (
+            running_gateway(stages=[], filters=filters, upstream_filters=upstream_filters) as gateway,
+            contextlib.ExitStack() as stack,
+        ):
+            yield Platform(self.cluster, gateway, stack)
 
     def provider(self, namespace, name="acme"):
         host = f"{secrets.token_hex(4)}.example.com"
@@ -44,7 +58,7 @@ class Platform:
     def routed(self, key, text):
         self.cluster.wait("HTTPRoute", *key, lambda route: text in str(route["spec"]))
 
-    def program_envoy(self):
+    def program_envoy(self, foreign=FOREIGN):
         """Until the next call, Envoy's routes are stale."""
 
         def port_of(namespace, name):
@@ -54,7 +68,7 @@ class Platform:
         ours = [
             route for namespace in self._namespaces for route in self.cluster.list("HTTPRoute", namespace)
         ]
-        self.gateway.set_routes(envoy_routes([*FOREIGN, *ours], port_of))
+        self.gateway.set_routes(envoy_routes([*foreign, *ours], port_of))
 
     def ask(self, name, prefix="", until=lambda reply: reply.status_code != 503):
         """The stages hear of a route a moment after the test does, and say 503 until then."""
@@ -162,3 +176,82 @@ def test_a_refs_path_is_no_way_into_an_internal_models_route(platform, namespace
     assert path not in [request.path for request in platform.gateway.internal.received]
     assert succeeded(platform.ask("llama", "/serving/llama"))
     assert platform.gateway.internal.last.path == path and platform.strays() == []
+
+
+# Each of these leaves Envoy behind on a model that is named after the namespace, and gives its URL's prefix.
+
+
+def a_new_model(platform, namespace, foreign):
+    host = platform.provider(namespace)
+    platform.apply(model(f"{namespace}-known", ref("acme", "x"), namespace=namespace))
+    platform.routed(Key(namespace, f"{namespace}-known"), host)
+    platform.program_envoy(foreign)
+    platform.apply(model(namespace, ref("acme", "x"), namespace=namespace))
+    return ""
+
+
+def the_first_model(platform, namespace, foreign):
+    platform.program_envoy(foreign)
+    platform.provider(namespace)
+    platform.apply(model(namespace, ref("acme", "x"), namespace=namespace))
+    return ""
+
+
+def a_new_path(platform, namespace, foreign):
+    host = platform.provider(namespace)
+    platform.apply(model(namespace, ref("acme", "x"), namespace=namespace))
+    platform.routed(Key(namespace, namespace), host)
+    platform.program_envoy(foreign)
+    moved = ref("acme", "x", path="/serving/llama/v1/chat/completions")
+    platform.apply(model(namespace, moved, namespace=namespace))
+    return ""
+
+
+def a_new_endpoint_under_a_shared_name(platform, namespace, foreign):
+    host = platform.provider(namespace)
+    platform.apply(
+        *(model(name, ref("acme", "x"), namespace=namespace, modelName=namespace) for name in "ab")
+    )
+    platform.cluster.wait("ExternalModel", namespace, "b", says("Ready", "NameClash"))
+    for name in "ab":
+        platform.routed(Key(namespace, name), host)
+    platform.program_envoy(foreign)
+    platform.provider(namespace)
+    return f"/{namespace}/b"
+
+
+def by_header():
+    route = foreign_route("web", "api", "/")
+    route["spec"]["rules"][0]["matches"][0]["headers"] = [
+        {"name": "content-type", "value": "application/json"}
+    ]
+    return route
+
+
+@pytest.mark.parametrize("guarded", [False, True], ids=["leaks-without-the-guard", "guarded"])
+@pytest.mark.parametrize(
+    ("lag", "foreign"),
+    [
+        (a_new_model, [foreign_route("web", "api", "/v1")]),
+        (a_new_path, FOREIGN),
+        (a_new_endpoint_under_a_shared_name, [foreign_route("web", "api", "/v1")]),
+        (a_new_model, [by_header()]),
+        (the_first_model, FOREIGN),
+    ],
+    ids=["new-model", "new-path", "shared-name", "foreign-header-match", "no-route-of-ours"],
+)
+def test_the_key_guard_closes_what_no_rule_of_ours_can(platform, namespace, lag, foreign, guarded):
+    with platform.behind_another_envoy(KEY_GUARD if guarded else []) as lagging:
+        prefix = lag(lagging, namespace, foreign)
+        if not guarded:
+            lagging.ask(namespace, prefix, until=lambda _: lagging.strays())
+            assert {host for host, _ in lagging.strays()} == {"internal"}
+            return
+        lagging.ask(namespace, prefix, until=is_refused_by_guard)
+        assert lagging.strays() == []
+        assert succeeded(lagging.ask("llama"))
+        assert lagging.gateway.internal.last.json()["model"] == "llama"
+
+        lagging.program_envoy(foreign)
+        assert succeeded(lagging.ask(namespace, prefix))
+        assert [*lagging.hosts.values()][-1].last.json()["model"] == "x" and lagging.strays() == []

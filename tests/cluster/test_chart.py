@@ -25,6 +25,7 @@ from tests.support.gateway import (
     secret,
 )
 from tests.support.http_routes import envoy_routes
+from tests.support.key_guard import ENVOY_FILTER, KEY_GUARD
 from tests.support.shared import ROOT
 
 ENVOY_GATEWAY = yaml.safe_load((ROOT / "deploy/envoy-gateway-values.yaml").read_text())
@@ -53,6 +54,10 @@ def render(namespace="gateway", values=None, release="ipp"):
 
 def of_kind(objects, kind):
     return [found for found in objects if found["kind"] == kind]
+
+
+def envoy_filters(objects):
+    return {one["metadata"]["name"]: one["spec"] for one in of_kind(objects, "EnvoyFilter")}
 
 
 @pytest.fixture(scope="module")
@@ -124,12 +129,36 @@ def test_bad_values_are_refused_by_name(values, complaint):
     assert (done.returncode, complaint in done.stderr) == (1, True)
 
 
+@pytest.mark.parametrize(
+    ("values", "guarded"),
+    [
+        ({}, True),
+        ({"istio": {"keyGuard": None}}, True),
+        ({"istio": {"keyGuard": False}}, False),
+        ({"files": ENVOY_GATEWAY["files"]}, False),
+        ({"files": ENVOY_GATEWAY["files"], "istio": {"keyGuard": True}}, True),
+    ],
+)
+def test_the_chart_has_the_key_guard_unless_the_routes_are_the_users_own(values, guarded):
+    found = envoy_filters(render(values=values)).get(ENVOY_FILTER["metadata"]["name"])
+    assert found == (ENVOY_FILTER["spec"] if guarded else None)
+
+
+def test_the_api_server_accepts_the_platforms_key_guard(cluster):
+    if not cluster.get("CustomResourceDefinition", None, "envoyfilters.networking.istio.io"):
+        pytest.skip("needs Istio's CRDs")
+    cluster.namespace(ENVOY_FILTER["metadata"]["namespace"])
+    install(cluster, [ENVOY_FILTER])
+    stored = cluster.kubectl("get", "-f", ROOT / "deploy/key-guard.yaml", "-o", "json").stdout
+    assert json.loads(stored)["spec"] == ENVOY_FILTER["spec"]
+
+
 def stages_of(cluster, objects, namespace):
     """Each Deployment as a local process with its args, env, config and account, behind its own filter."""
     configs = {
         one["metadata"]["name"]: one["data"].get("config.yaml") for one in of_kind(objects, "ConfigMap")
     }
-    patches = of_kind(objects, "EnvoyFilter")[0]["spec"]["configPatches"]
+    patches = envoy_filters(objects)["ipp"]["configPatches"]
     stages = []
     for deployment, patch in zip(of_kind(objects, "Deployment"), patches, strict=True):
         pod = deployment["spec"]["template"]["spec"]
@@ -165,7 +194,7 @@ def test_the_service_does_its_whole_job_with_the_charts_rights_and_settings(clus
     install(cluster, objects)
     cluster.apply(*external_model("gpt", namespace=team))
     with (
-        running_gateway(stages=stages_of(cluster, objects, home)) as gateway,
+        running_gateway(stages=stages_of(cluster, objects, home), upstream_filters=KEY_GUARD) as gateway,
         running_provider(keys={"key-of-gpt"}) as upstream,
     ):
         cluster.wait("ExternalModel", team, "gpt", is_ready)

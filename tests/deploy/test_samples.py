@@ -29,6 +29,7 @@ from tests.support.gateway import (
     running_gateway,
     running_provider,
 )
+from tests.support.key_guard import is_refused_by_guard
 from tests.support.shared import ROOT
 
 CONFIG = ROOT / "config"
@@ -103,13 +104,17 @@ def test_envoy_accepts_the_plain_config_as_it_is():
 
 @contextlib.asynccontextmanager
 async def open_plain_gateway(provider_ports):
-    """config/envoy.yaml with only its addresses changed, to plaintext ports on loopback."""
+    """config/envoy.yaml with its addresses changed to plaintext ports on loopback, and one more route."""
     with contextlib.ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
         port, admin, grpc, health, metrics = (held.enter_context(reserved_port()) for _ in range(5))
         config = yaml.safe_load((CONFIG / "envoy.yaml").read_text())
         config["admin"] = {"address": {"socket_address": {"address": "127.0.0.1", "port_value": admin}}}
         config["static_resources"]["listeners"][0]["address"]["socket_address"]["port_value"] = port
+        # A route to a server of the user's own, in the wrong place: above the providers' routes.
+        manager = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+        own = {"match": {"prefix": "/", "headers": [{"name": "x-own"}]}, "route": {"cluster": "anthropic"}}
+        manager["route_config"]["virtual_hosts"][0]["routes"].insert(0, own)
         for cluster in config["static_resources"]["clusters"]:
             cluster.pop("transport_socket", None)
             cluster["type"] = "STATIC"
@@ -162,6 +167,12 @@ def test_plain_envoy_answers_itself_when_it_has_no_route(plain, http, model, sta
     before = [len(provider.received) for provider in plain[1:]]
     assert http.post("/v1/chat/completions", json={"model": model, "messages": HI}).status_code == status
     assert [len(provider.received) for provider in plain[1:]] == before
+
+
+def test_plain_envoy_keeps_a_key_from_a_route_that_is_not_a_providers(plain, http):
+    before, body = plain[2].received, {"model": "gpt", "messages": HI}
+    assert is_refused_by_guard(http.post("/v1/chat/completions", json=body, headers={"x-own": "1"}))
+    assert plain[2].received == before
 
 
 def test_plain_envoy_carries_a_20_megabyte_image(plain, http):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from payload_processor.catalog.targets import DESTINATION_HEADER, MODEL_HEADER
+from payload_processor.catalog.targets import DESTINATION_HEADER, MODEL_HEADER, PINNED_HEADER
 from payload_processor.demo.processes import LOOPBACK
 
 Config: TypeAlias = dict[str, Any]
@@ -35,6 +35,17 @@ function envoy_on_request(handle)
   headers:replace("x-maas-group", "{GROUP}")
   headers:replace("x-maas-subscription", "{SUBSCRIPTION}")
   headers:remove("{USER_HEADER}")
+end
+"""
+
+_KEY_GUARD_SCRIPT = f"""\
+function envoy_on_request(handle)
+  if handle:headers():get("{PINNED_HEADER}") then
+    handle:respond(
+      {{[":status"] = "503", ["content-type"] = "application/json", ["retry-after"] = "1"}},
+      '{{"type":"error","error":{{"type":"api_error",' ..
+      '"message":"the gateway has no route to the provider of this model yet"}}}}')
+  end
 end
 """
 
@@ -108,6 +119,17 @@ class EnvoyOptions:
     auth: bool = True
     # What Envoy holds for a BUFFERED body, and its flow-control watermark. This is Envoy's own default.
     buffer_bytes: int = 1 << 20
+    # The router's own filters, such as `key_guard()`.
+    upstream_filters: Sequence[Config] = ()
+
+
+def key_guard() -> list[Config]:
+    """Refuses a resolved request on any route that does not remove PINNED_HEADER."""
+    script = {"inline_string": _KEY_GUARD_SCRIPT}
+    return [
+        _extension("ipp.key_guard", "filters.http.lua.v3.Lua", default_source_code=script),
+        _extension("envoy.filters.http.upstream_codec", "filters.http.upstream_codec.v3.UpstreamCodec"),
+    ]
 
 
 def bootstrap(options: EnvoyOptions, port: int, admin_port: int) -> Config:
@@ -118,6 +140,11 @@ def bootstrap(options: EnvoyOptions, port: int, admin_port: int) -> Config:
         auth = _extension("auth", "filters.http.lua.v3.Lua", default_source_code=script)
         filters.insert(max(len(filters) - 1, 0), auth)
     host = {"name": "gateway", "domains": ["*"], "routes": [_route(route) for route in options.routes]}
+    router = _extension(
+        "envoy.filters.http.router",
+        "filters.http.router.v3.Router",
+        upstream_http_filters=list(options.upstream_filters),
+    )
     manager = _extension(
         "envoy.filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -126,7 +153,7 @@ def bootstrap(options: EnvoyOptions, port: int, admin_port: int) -> Config:
         normalize_path=True,
         http_protocol_options={"enable_trailers": True},
         route_config={"virtual_hosts": [host]},
-        http_filters=[*filters, _extension("envoy.filters.http.router", "filters.http.router.v3.Router")],
+        http_filters=[*filters, router],
         access_log=[
             _extension(
                 "envoy.access_loggers.stdout",

@@ -13,7 +13,7 @@ from payload_processor.catalog.manifests import read_metadata, read_resource
 from payload_processor.catalog.resources import Change, Key, Kind
 from payload_processor.catalog.snapshot import Snapshot, snapshot_of
 from payload_processor.demo.envoy import find_envoy, start_envoy
-from payload_processor.demo.envoy_config import EnvoyOptions, Route, bootstrap
+from payload_processor.demo.envoy_config import EnvoyOptions, Route, bootstrap, key_guard
 from payload_processor.demo.manifests import Manifest
 from payload_processor.demo.processes import LOOPBACK, Child, reserved_port
 from payload_processor.demo.providers.server import SimulatedProvider
@@ -128,6 +128,6 @@ async def open_gateway(
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="payload-processor-")))
         async with trio.open_nursery() as nursery:
             gateway = Gateway(nursery, folder, lambda: held.enter_context(reserved_port()), port)
-            await gateway.start(manifests, stages, options or EnvoyOptions())
+            await gateway.start(manifests, stages, options or EnvoyOptions(upstream_filters=key_guard()))
             yield gateway
             nursery.cancel_scope.cancel()
