@@ -5,9 +5,10 @@ import itertools
 import pytest
 
 from payload_processor.catalog.resources import Key, Kind
+from payload_processor.controllers import mesh
 from payload_processor.controllers.provider import ProviderController
 from payload_processor.demo.manifests import external_model, model, provider, ref, secret
-from tests.support.controllers import READY, legacy_model, running_processor, says, settle
+from tests.support.controllers import READY, backends, legacy_model, running_processor, says, settle
 from tests.support.http_routes import foreign_route
 
 CHILDREN = ("Service", "ServiceEntry", "DestinationRule", "HTTPRoute")
@@ -40,11 +41,13 @@ def test_the_life_cycle_in_the_originals_log_takes_no_error_and_no_needless_writ
             cluster.delete(kind, namespace, name)
         cluster.delete("Secret", namespace, "acme")
         for kind in CHILDREN:
-            cluster.wait_gone(kind, namespace, "acme")
+            for found in cluster.list(kind, namespace):
+                cluster.wait_gone(kind, namespace, found["metadata"]["name"])
         processor.wait(lambda snapshot: not snapshot.models and not snapshot.secrets)
         writes = processor.writes()
     assert sorted(resource for verb, resource, *_ in writes if verb == "create") == [
-        "destinationrules", "httproutes", "httproutes", "serviceentries", "services",
+        "destinationrules", "destinationrules", "httproutes", "httproutes", "serviceentries", "services",
+        "services",
     ]  # fmt: skip
     assert all(verb == "create" or resource.endswith("/status") for verb, resource, *_ in writes)
     assert all(status < 300 for *_, status in writes)
@@ -204,15 +207,49 @@ def test_a_model_that_becomes_invalid_keeps_its_route_but_no_backend(cluster, na
     assert cluster.get("HTTPRoute", *key)["metadata"]["uid"] == uid
 
 
-def test_a_new_endpoint_enters_the_route_after_its_service(cluster, namespace, processor):
+def test_a_new_endpoint_gets_a_service_of_its_own_and_the_old_one_is_never_repointed(
+    cluster, namespace, monkeypatch
+):
+    monkeypatch.setattr(mesh, "GRACE_SECONDS", 0)
+    with running_processor(cluster, namespace) as processor:
+        ready_model(cluster, namespace)
+        (old,) = backends(cluster.get("HTTPRoute", namespace, "acme"))
+        before = len(processor.writes())
+        cluster.patch("ExternalProvider", namespace, "acme", {"spec": {"endpoint": "New.example.com"}})
+        (new,) = backends(cluster.wait("HTTPRoute", namespace, "acme", lambda it: backends(it) != {old}))
+        for kind in ("Service", "DestinationRule"):
+            cluster.wait_gone(kind, namespace, old)
+        settle(cluster, namespace)
+        writes = [write[:3] for write in processor.writes()[before:] if "/" not in write[1]]
+    for name in ("acme", new):
+        assert cluster.get("Service", namespace, name)["spec"]["externalName"] == "new.example.com"
+    assert writes[:5] == [
+        ("update", "services", "acme"),
+        ("create", "destinationrules", new),
+        ("update", "serviceentries", "acme"),
+        ("update", "destinationrules", "acme"),
+        ("create", "services", new),
+    ]
+    assert sorted(writes[5:]) == [
+        ("delete", "destinationrules", old),
+        ("delete", "services", old),
+        ("update", "httproutes", "acme"),
+    ]
+
+
+def test_a_deleted_providers_host_keeps_tls_for_as_long_as_its_service_entry(cluster, namespace, processor):
     ready_model(cluster, namespace)
-    cluster.patch("ExternalProvider", namespace, "acme", {"spec": {"endpoint": "New.example.com"}})
-    route = cluster.wait(
-        "HTTPRoute", namespace, "acme", lambda found: "New.example.com" in str(found["spec"])
+    (name,) = backends(cluster.get("HTTPRoute", namespace, "acme"))
+    cluster.patch("ServiceEntry", namespace, "acme", {"metadata": {"finalizers": ["example.com/slow"]}})
+    cluster.delete("ExternalProvider", namespace, "acme")
+    cluster.wait_gone("DestinationRule", namespace, "acme")
+    # The collector has looked at this one too, and has only struck out the provider.
+    rule = cluster.wait(
+        "DestinationRule", namespace, name, lambda found: len(found["metadata"]["ownerReferences"]) == 1
     )
-    service = cluster.get("Service", namespace, "acme")
-    assert service["spec"]["externalName"] == "new.example.com"
-    assert int(service["metadata"]["resourceVersion"]) < int(route["metadata"]["resourceVersion"])
+    assert rule["spec"] == {"host": "acme.example.com", "trafficPolicy": {"tls": {"mode": "SIMPLE"}}}
+    cluster.patch("ServiceEntry", namespace, "acme", {"metadata": {"finalizers": None}})
+    cluster.wait_gone("DestinationRule", namespace, name)
 
 
 def test_writers_with_and_without_a_gateway_converge_and_stay_quiet(cluster, namespace, logged):

@@ -4,6 +4,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from payload_processor.catalog.resources import TLS_ANNOTATION, Key, Kind
+from payload_processor.controllers import hosts
 from payload_processor.demo.manifests import external_model, model, provider, ref, secret
 from tests.support.api_proxy import running_proxy
 from tests.support.cluster import read_manifests, running_cluster
@@ -136,7 +137,10 @@ def test_a_dotted_provider_with_no_credential_may_use_plaintext(cluster, namespa
     assert cluster.get("ServiceEntry", namespace, "llm.local")["spec"]["ports"][0]["protocol"] == "HTTP"
 
 
-def test_plaintext_gives_way_to_a_provider_that_uses_tls_for_the_same_host(cluster, namespace, processor):
+def test_plaintext_gives_way_to_a_provider_that_uses_tls_for_the_same_host(
+    cluster, namespace, processor, monkeypatch
+):
+    monkeypatch.setattr(hosts, "GRACE_SECONDS", 0)
     plain = provider("plain", namespace=namespace, endpoint="ACME.example.com", auth={"type": "none"})
     plain["metadata"]["annotations"] = {TLS_ANNOTATION: "false"}
     cluster.apply(plain)

@@ -2,7 +2,15 @@
 
 from payload_processor.catalog.resources import MANAGED_LABEL, PORT_ANNOTATION, TLS_ANNOTATION, Key
 from payload_processor.demo.manifests import external_model, model, provider, ref, secret
-from tests.support.controllers import READY, condition, new_account, platform_rules, running_processor, says
+from tests.support.controllers import (
+    READY,
+    backends,
+    condition,
+    new_account,
+    platform_rules,
+    running_processor,
+    says,
+)
 
 
 def annotated(manifest, annotations):
@@ -52,6 +60,32 @@ def test_the_port_annotation_reaches_every_child_and_a_bad_one_is_named(cluster,
     cluster.patch("ExternalProvider", namespace, "acme", annotated({"metadata": {}}, {PORT_ANNOTATION: "0"}))
     cluster.wait("ExternalProvider", namespace, "acme", says("Failed", "InvalidAnnotations", "between 1 and"))
     cluster.wait("ExternalModel", namespace, "acme", says("Failed", "ReconcileFailed", "between 1 and"))
+
+
+def test_providers_on_one_host_are_all_reachable_whichever_service_entry_istio_takes(cluster):
+    def declared(namespace, *ports):
+        def wanted(entry):
+            return [port["number"] for port in entry["spec"]["ports"]] == list(ports)
+
+        return cluster.wait("ServiceEntry", namespace, "acme", wanted)["spec"]
+
+    def apply(namespace, port):
+        acme = provider("acme", namespace=namespace, endpoint="ports.example.com", auth=auth("apikey", "k"))
+        cluster.apply(secret("k", {"api-key": "k"}, namespace), annotated(acme, {PORT_ANNOTATION: str(port)}))
+        cluster.wait("ExternalProvider", namespace, "acme", READY)
+
+    older, younger = cluster.namespace(), cluster.namespace()
+    with running_processor(cluster):
+        apply(older, 8443)
+        apply(younger, 443)
+        assert declared(older, 443, 8443) == declared(younger, 443, 8443)
+        # One that cannot be used still has the oldest entry.
+        cluster.delete("Secret", older, "k")
+        cluster.wait("ExternalProvider", older, "acme", says("Pending"))
+        apply(younger, 9443)
+        declared(older, 8443, 9443)
+        cluster.delete("ExternalProvider", older, "acme")
+        assert declared(younger, 9443)["ports"] == [{"number": 9443, "name": "https", "protocol": "HTTPS"}]
 
 
 def test_a_model_names_each_ref_that_it_leaves_out(cluster, namespace, processor):
@@ -119,11 +153,11 @@ def test_long_names_and_awkward_paths_make_objects_that_the_server_accepts(clust
     cluster.apply(model(dotted, *refs, namespace=namespace, modelName="Llama 3.1 (über)"))
     cluster.wait("ExternalModel", namespace, dotted, READY)
     assert len(processor.serving(Key(namespace, dotted)).targets) == len(refs)
-    (service,) = cluster.list("Service", namespace)
-    backend = cluster.get("HTTPRoute", namespace, dotted)["spec"]["rules"][0]["backendRefs"][0]
-    assert backend["name"] == service["metadata"]["name"]
-    cluster.delete("Service", namespace, backend["name"])
-    cluster.wait("Service", namespace, backend["name"])
+    services = {service["metadata"]["name"] for service in cluster.list("Service", namespace)}
+    assert len(services) == 2 and backends(cluster.get("HTTPRoute", namespace, dotted)) < services
+    for name in services:
+        cluster.delete("Service", namespace, name)
+        cluster.wait("Service", namespace, name)
 
 
 def test_a_route_that_the_gateway_rejects_is_reported(cluster, namespace, processor):

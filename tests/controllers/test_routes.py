@@ -16,7 +16,7 @@ from payload_processor.catalog.targets import (
     resolve,
     route_paths,
 )
-from payload_processor.controllers.routes import Claim, route_rules
+from payload_processor.controllers.routes import Claim, backend_name, route_rules
 from payload_processor.demo.manifests import model, provider, ref
 from payload_processor.formats.upstream_paths import upstream_paths
 from tests.support.http_routes import envoy_routes, first_match, foreign_route
@@ -52,8 +52,9 @@ def taken(routes, path, headers):
 
 
 def backend(routes, path, headers):
+    """The provider whose Service it is, without the endpoint's hash."""
     route = taken(routes, path, headers)
-    return route and route.port
+    return route and route.port and route.port.rpartition("-")[0]
 
 
 def resolved(target):
@@ -98,7 +99,7 @@ def test_with_a_current_route_a_key_reaches_its_provider_whatever_the_path(curre
         assert is_routed(target, read_resource(Kind.ROUTE, current.route))
         for path in upstream_paths(target.api_format, target.path):
             route = taken([CATCH_ALL, INTERNAL, rival.route, current.route], path, resolved(target))
-            assert (route.port, route.host) == (str(target.provider), target.endpoint)
+            assert (route.port, route.host) == (f"a/{backend_name(target)}", target.endpoint)
 
 
 def test_a_new_path_is_not_picked_until_the_route_matches_it():

@@ -36,8 +36,8 @@ def platform_rules():
     inference, edit = "inference.opendatahub.io", [*_READ, "create", "update"]
     return [
         rule("", "secrets configmaps", _READ),
-        rule("", "services", edit),
-        rule("networking.istio.io", "serviceentries destinationrules", edit),
+        rule("", "services", [*edit, "delete"]),
+        rule("networking.istio.io", "serviceentries destinationrules", [*edit, "delete"]),
         rule("gateway.networking.k8s.io", "httproutes", [*edit, "delete"]),
         rule(inference, "externalproviders externalmodels", edit),
         *(
@@ -46,9 +46,6 @@ def platform_rules():
         ),
         rule("maas.opendatahub.io", "externalmodels", _READ),
         rule("maas.opendatahub.io", "externalmodels/finalizers", ["update"]),
-        # OwnerReferencesPermissionEnforcement asks this of whoever changes an object's owners.
-        rule("", "services", ["delete"]),
-        rule("networking.istio.io", "serviceentries destinationrules", ["delete"]),
     ]
 
 
@@ -126,6 +123,10 @@ def legacy_model(name, namespace, annotations=None, **spec):
         "metadata": {"name": name, "namespace": namespace, "annotations": annotations or {}},
         "spec": defaults | {"credentialRef": {"name": name}} | spec,
     }
+
+
+def backends(route):
+    return {backend["name"] for rule in route["spec"]["rules"] for backend in rule.get("backendRefs", ())}
 
 
 def condition(manifest):

@@ -22,6 +22,7 @@ PINNED_HEADER = "x-ipp-pinned"
 LENGTH_HEADER = "x-ipp-body-length"
 # What a route strips before the provider sees the request.
 ROUTING_HEADERS = (MODEL_HEADER, PROVIDER_HEADER, DESTINATION_HEADER, PINNED_HEADER, LENGTH_HEADER)
+ENDPOINT_HASH_LENGTH = 16
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _URL_TEXT = re.compile(r"[!$-~\"]*")
@@ -86,6 +87,11 @@ def config_fault(target: Target) -> str | None:
     return None
 
 
+def endpoint_hash(endpoint: str, connection: Connection) -> str:
+    address = f"{endpoint.lower()}:{connection.port}:{connection.tls}"
+    return hashlib.sha256(address.encode()).hexdigest()[:ENDPOINT_HASH_LENGTH]
+
+
 def resolve(model: Model, ref: ProviderRef, provider: Provider | None) -> Target:
     """Raises Unusable. `provider` is the one that `ref` names, in the model's namespace."""
     namespace, name = model.key.namespace, ref.ref.name
@@ -105,7 +111,6 @@ def resolve(model: Model, ref: ProviderRef, provider: Provider | None) -> Target
     except ValueError:
         raise Unusable(f'unknown apiFormat "{ref.api_format}" (known: {", ".join(ApiFormat)})') from None
     config = provider.spec.config | ref.config
-    address = f"{provider.spec.endpoint.lower()}:{connection.port}:{connection.tls}"
     return Target(
         model=model.key,
         provider=provider.key,
@@ -119,7 +124,7 @@ def resolve(model: Model, ref: ProviderRef, provider: Provider | None) -> Target
         config=immutables.Map(config),
         auth_type=auth.type,
         secret=Key(namespace, auth.secret_ref.name) if auth.secret_ref and auth.type != "none" else None,
-        destination=f"{model.key}/{name}/{hashlib.sha256(address.encode()).hexdigest()[:16]}",
+        destination=f"{model.key}/{name}/{endpoint_hash(provider.spec.endpoint, connection)}",
     )
 
 

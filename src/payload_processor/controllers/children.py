@@ -6,18 +6,21 @@ from collections.abc import Mapping
 
 import attrs
 
-from payload_processor.catalog.resources import Key
+from payload_processor.catalog.resources import Connection, Key
+from payload_processor.catalog.targets import ENDPOINT_HASH_LENGTH, endpoint_hash
 from payload_processor.sources.kubernetes.api import MANAGED_BY, Manifest, ResourceType, controller_of
 
 # The limit on label values and on Service names.
 _LONGEST = 63
 _DIGEST_LENGTH = 10
+_IDENTITY = ("apiVersion", "kind", "name")
 _SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
+_ENDPOINT_HASH = re.compile(f"[0-9a-f]{{{ENDPOINT_HASH_LENGTH}}}")
 
 
-def _shortened(readable: str, name: str) -> str:
+def _shortened(readable: str, name: str, longest: int = _LONGEST) -> str:
     digest = hashlib.sha256(name.encode()).hexdigest()[:_DIGEST_LENGTH]
-    return f"{readable[: _LONGEST - _DIGEST_LENGTH - 1]}-{digest}"
+    return f"{readable[: longest - _DIGEST_LENGTH - 1]}-{digest}"
 
 
 def label_value(name: str) -> str:
@@ -29,6 +32,21 @@ def service_name(provider: str) -> str:
     if _SERVICE_NAME.fullmatch(provider):
         return provider
     return _shortened(f"ipp-{provider.replace('.', '-')}", provider)
+
+
+def endpoint_name(provider: str, endpoint: str, connection: Connection) -> str:
+    """The name of the Service that routes use. Another endpoint has another, so it is never repointed."""
+    return f"{_endpoint_stem(provider)}-{endpoint_hash(endpoint, connection)}"
+
+
+def is_endpoint_name(provider: str, name: str) -> bool:
+    stem, _, digest = name.rpartition("-")
+    return stem == _endpoint_stem(provider) and bool(_ENDPOINT_HASH.fullmatch(digest))
+
+
+def _endpoint_stem(provider: str) -> str:
+    name, room = service_name(provider), _LONGEST - ENDPOINT_HASH_LENGTH - 1
+    return name if len(name) <= room else _shortened(name, provider, room)
 
 
 @attrs.frozen(kw_only=True)
@@ -47,6 +65,8 @@ class Child:
     initial_spec: Mapping[str, object] = attrs.Factory(dict)
     # Users may take it over: without our label it is theirs, and labels and owners are never restored.
     detachable: bool = False
+    # A second owner. The garbage collector takes the child only after both.
+    outlives: Manifest | None = None
 
 
 def owner_reference(owner: Manifest) -> Manifest:
@@ -66,8 +86,11 @@ def is_ours(child: Child, owner: Manifest, existing: Manifest) -> bool:
     if child.detachable or controller is None:
         return labelled
     # With another UID, the owner was made again or restored from a backup.
-    same_name = all(controller[field] == ours[field] for field in ("apiVersion", "kind", "name"))
-    return controller["uid"] == ours["uid"] or (labelled and same_name)
+    return controller["uid"] == ours["uid"] or (labelled and _same_name(controller, ours))
+
+
+def _same_name(reference: Manifest, other: Manifest) -> bool:
+    return all(reference[field] == other[field] for field in _IDENTITY)
 
 
 def created(child: Child, owner: Manifest) -> Manifest:
@@ -90,7 +113,12 @@ def updated(child: Child, owner: Manifest, existing: Manifest) -> Manifest:
         ours, owners = owner_reference(owner), metadata.get("ownerReferences") or []
         if ours not in owners:
             others = [one for one in owners if not one.get("controller") and one["uid"] != ours["uid"]]
-            metadata["ownerReferences"] = [*others, ours]
+            owners = [*others, ours]
+        if child.outlives:
+            second = {field: owner_reference(child.outlives)[field] for field in (*_IDENTITY, "uid")}
+            if second not in owners:
+                owners = [*(one for one in owners if not _same_name(one, second)), second]
+        metadata["ownerReferences"] = owners
     return existing | {"metadata": metadata, "spec": _overlaid(existing.get("spec"), child.spec)}
 
 

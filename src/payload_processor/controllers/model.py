@@ -2,16 +2,23 @@
 
 import bisect
 import contextlib
+import math
 from collections.abc import Iterable
 from functools import partial
 
+import attrs
+import trio
+
 from payload_processor.catalog.resources import Key, Model
 from payload_processor.catalog.snapshot import providers_of
+from payload_processor.controllers.children import is_endpoint_name
 from payload_processor.controllers.dependents import Dependents
 from payload_processor.controllers.model_plan import (
     Gateway,
     Holders,
+    awaits_service,
     closed_route,
+    earlier_rules,
     is_foreign,
     plan_model,
     rejection,
@@ -22,22 +29,33 @@ from payload_processor.controllers.writer import Blocked, Writer
 from payload_processor.sources.kubernetes import api
 from payload_processor.sources.kubernetes.world import Difference, Observed
 
+# How long routes are left to a pod of an earlier release, once it has been seen to change one back.
+TRUCE_SECONDS = 30.0
+
 
 class ModelController:
     name = "external-model-controller"
     subject = api.MODELS
-    reads: tuple[api.ResourceType, ...] = (api.PROVIDERS, api.SECRETS, api.ROUTES)
+    reads: tuple[api.ResourceType, ...] = (api.PROVIDERS, api.SECRETS, api.ROUTES, api.SERVICES)
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._users = {api.PROVIDERS: Dependents(), api.SECRETS: Dependents()}
         # Each client name's models in the resolver's order: by age, then by key.
         self._names: dict[str, list[tuple[str, Key]]] = {}
+        self._truce_ends = -math.inf
 
     def affected(self, difference: Difference) -> Iterable[Key]:
         type, key, old, new = difference
         if type == api.ROUTES:
+            if old and new and _is_changed_back(old, new):
+                self._truce_ends = trio.current_time() + TRUCE_SECONDS
             return (key,)
+        if type == api.SERVICES:
+            owners = [one.owner for one in (old, new) if one and is_endpoint_name(one.owner, key.name)]
+            return [
+                user for name in owners for user in self._users[api.PROVIDERS].of(Key(key.namespace, name))
+            ]
         if type != api.MODELS:
             return self._users[type].of(key)
         before, after = _served(old), _served(new)
@@ -71,7 +89,7 @@ class ModelController:
         holders = self._holders(model.client_name)
         if model.handed_over or holders is None:
             return _withdraw_route
-        return partial(_reconcile, model, holders, self._gateway)
+        return partial(_reconcile, model, holders, self._gateway, self._truce_ends)
 
 
 def _served(observed: Observed | None) -> Model | None:
@@ -86,6 +104,19 @@ def _secrets_of(model: Model | None) -> list[Key]:
     return [Key(model.key.namespace, secret.name) for secret in overrides if secret]
 
 
+def _is_changed_back(old: Observed, new: Observed) -> bool:
+    """The route serves the same destinations, but through a provider's Service in place of an endpoint's."""
+    if old.resource != new.resource:
+        return False
+    before, after = _backends(old), _backends(new)
+    return len(before) == len(after) and any(map(is_endpoint_name, after, before))
+
+
+def _backends(route: Observed) -> list[str]:
+    rules = route.manifest()["spec"].get("rules") or ()
+    return [backend["name"] for rule in rules for backend in rule.get("backendRefs") or ()]
+
+
 async def _report_invalid(subject: Observed, gateway: Gateway, writer: Writer) -> None:
     # The resolver does not know the model, so it would not strip clients' credentials on their way out.
     if subject.key in writer.world[api.ROUTES].objects:
@@ -98,14 +129,25 @@ async def _withdraw_route(writer: Writer) -> None:
     await writer.withdraw(api.ROUTES)
 
 
-async def _reconcile(model: Model, holders: Holders, gateway: Gateway, writer: Writer) -> None:
-    route, verdict = plan_model(model, writer.world, holders, gateway)
+async def _reconcile(
+    model: Model, holders: Holders, gateway: Gateway, truce_ends: float, writer: Writer
+) -> None:
+    plan = plan_model(model, writer.world, holders, gateway)
+    if awaits_service(plan, writer.world):
+        return
+    route, verdict, _ = plan
+    existing = writer.world[api.ROUTES].objects.get(model.key)
+    if existing and trio.current_time() < truce_ends:
+        rules = earlier_rules(plan)
+        if existing.manifest()["spec"].get("rules") == rules:
+            route = attrs.evolve(route, spec={**route.spec, "rules": rules})
+            writer.wake_at(truce_ends)
     fields: dict[str, str | None] = {}
     if is_foreign(model):
         await _withdraw_route(writer)
         fields["httpRouteName"] = None
     # With nothing to serve, a route that exists stays for its policies' sake, but loses its backends.
-    elif verdict.phase is Phase.READY or model.key in writer.world[api.ROUTES].objects:
+    elif verdict.phase is Phase.READY or existing:
         try:
             stored = await writer.ensure(route)
         except Blocked as blocked:

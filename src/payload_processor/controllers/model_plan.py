@@ -1,13 +1,14 @@
 """What a model's route and status should be, given the world. No I/O."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import attrs
 
-from payload_processor.catalog.resources import Key, Model, Provider, ProviderRef, Route, Secret
+from payload_processor.catalog.resources import Key, Model, Provider, ProviderRef, Secret
 from payload_processor.catalog.targets import Target, Unusable, resolve
-from payload_processor.controllers.children import Child, label_value
-from payload_processor.controllers.routes import MAX_MATCHES, MAX_RULES, Claim, route_rules
+from payload_processor.controllers.children import Child, label_value, service_name
+from payload_processor.controllers.routes import MAX_MATCHES, MAX_RULES, Claim, backend_name, route_rules
 from payload_processor.controllers.status import LABEL_ADVICE, Phase, Verdict, ready_condition, secret_fault
 from payload_processor.sources.kubernetes import api
 from payload_processor.sources.kubernetes.world import World
@@ -34,6 +35,7 @@ class ModelPlan(NamedTuple):
     route: Child
     # What to report once the route is written. Unless it is Ready, a route that is missing stays so.
     verdict: Verdict
+    targets: Sequence[Target]
 
 
 class _Awaited(Unusable):
@@ -62,7 +64,7 @@ def plan_model(model: Model, world: World, holders: Holders, gateway: Gateway) -
         waiting = any(isinstance(reason, _Awaited) for reason in skipped)
         phase, reason_name = (Phase.PENDING, "Reconciling") if waiting else (Phase.FAILED, "ReconcileFailed")
         message = f'ExternalModel "{model.key.name}": no provider refs resolved successfully: '
-        return ModelPlan(route, Verdict(phase, reason_name, message + "; ".join(notes)))
+        return ModelPlan(route, Verdict(phase, reason_name, message + "; ".join(notes)), targets)
     if crowded := dict.fromkeys(f'"{target.provider.name}"' for target in rules.left_out):
         limits = f"an HTTPRoute holds {MAX_RULES} rules and {MAX_MATCHES} matches"
         notes.append(f"no room for refs to {', '.join(crowded)}: {limits}")
@@ -75,7 +77,31 @@ def plan_model(model: Model, world: World, holders: Holders, gateway: Gateway) -
             f"so this one answers only under /{model.key}"
         )
     verdict = Verdict(Phase.READY, reason_name, "; ".join([_READY.message, *notes])) if notes else _READY
-    return ModelPlan(route, verdict)
+    return ModelPlan(route, verdict, targets)
+
+
+def awaits_service(plan: ModelPlan, world: World) -> bool:
+    """A provider says Ready, but its controller has yet to make its endpoint's Service or to say why not.
+
+    That is so after an edit or an upgrade. Whatever route exists serves better than one that lacks it.
+    """
+    for target in plan.targets:
+        found = world[api.SERVICES].objects.get(Key(target.provider.namespace, backend_name(target)))
+        if found is None or found.terminating or found.owner != target.provider.name:
+            return True
+    return False
+
+
+def earlier_rules(plan: ModelPlan) -> object:
+    """The route's rules as releases before endpoint Services write them: with the providers' Services."""
+    names = {backend_name(target): service_name(target.provider.name) for target in plan.targets}
+    rules = cast(list[api.Manifest], plan.route.spec["rules"])
+    return [
+        rule | {"backendRefs": [one | {"name": names[one["name"]]} for one in rule["backendRefs"]]}
+        if "backendRefs" in rule
+        else rule
+        for rule in rules
+    ]
 
 
 def _target(model: Model, ref: ProviderRef, world: World) -> Target:
@@ -90,7 +116,7 @@ def _target(model: Model, ref: ProviderRef, world: World) -> Target:
     except Unusable as reason:
         raise (_Awaited(str(reason)) if local and provider is None else reason) from None
     assert observed  # Or `resolve` would have refused.
-    phase = _provider_phase(observed.manifest(), target, world)
+    phase = _provider_phase(observed.manifest())
     if phase != Phase.READY:
         kind = Unusable if phase == Phase.FAILED else _Awaited
         raise kind(f'ExternalProvider "{key.name}" is not ready (phase: {phase})')
@@ -103,12 +129,11 @@ def _target(model: Model, ref: ProviderRef, world: World) -> Target:
     return target
 
 
-def _provider_phase(provider: api.Manifest, target: Target, world: World) -> str:
-    """A new endpoint enters the route only once the provider's Service points at it."""
+def _provider_phase(provider: api.Manifest) -> str:
+    """An edit may have mended a failure. One that was Ready stays in its routes until it says otherwise."""
     phase: str = (provider.get("status") or {}).get("phase") or Phase.PENDING
     current = ready_condition(provider).get("observedGeneration") == provider["metadata"]["generation"]
-    route = world[api.ROUTES].resource(target.model, Route)
-    return phase if current or (route and target.destination in route.destinations) else Phase.PENDING
+    return phase if current or phase == Phase.READY else Phase.PENDING
 
 
 def closed_route(key: Key, gateway: Gateway) -> Child:

@@ -1,14 +1,22 @@
-"""The ExternalProvider controller: a Service, a ServiceEntry and a DestinationRule for each provider."""
+"""The ExternalProvider controller: whether each provider can be used, and the children that it needs."""
 
-from collections.abc import Iterable
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
 from functools import partial
 from http import HTTPStatus
+from typing import NamedTuple
+
+import trio
 
 from payload_processor.catalog.resources import MANAGED_LABEL, Connection, Key, Model, Provider, Secret
 from payload_processor.catalog.targets import plaintext_fault
-from payload_processor.controllers.children import Child, label_value, service_name
+from payload_processor.controllers import mesh
+from payload_processor.controllers.children import Child, endpoint_name, is_endpoint_name, service_name
 from payload_processor.controllers.dependents import Dependents
+from payload_processor.controllers.hosts import MOST_SHARED_PORTS, Host, Hosts, host_of
 from payload_processor.controllers.model_plan import is_foreign
+from payload_processor.controllers.provider_plan import child, provider_of, service
 from payload_processor.controllers.reconciler import Pass
 from payload_processor.controllers.status import LABEL_ADVICE, Phase, Verdict, secret_fault
 from payload_processor.controllers.writer import Blocked, Writer
@@ -16,41 +24,23 @@ from payload_processor.sources.kubernetes import api
 from payload_processor.sources.kubernetes.world import Difference, Observed
 
 _READY = Verdict(Phase.READY, "Reconciled", "All resources created successfully")
+_CROWDED = Verdict(
+    Phase.READY,
+    "PortNotShared",
+    f"{_READY.message}; providers use over {MOST_SHARED_PORTS} ports of this endpoint, "
+    "so this one is reachable only if its ServiceEntry is the oldest",
+)
 _DOWNGRADE = "TLS cannot be disabled for an endpoint that another provider reaches with TLS"
 
 
-def provider_children(provider: Provider, connection: Connection) -> tuple[Child, ...]:
-    key, host, port = provider.key, provider.spec.endpoint, connection.port
-    protocol = "https" if connection.tls else "http"
-    labels = {
-        api.MANAGED_BY: api.PROVIDER_RECONCILER,
-        "inference.opendatahub.io/external-provider": label_value(key.name),
-    }
-    service = {
-        "type": "ExternalName",
-        # DNS does not care, and a Service refuses capitals.
-        "externalName": host.lower(),
-        "ports": [{"port": port, "targetPort": port, "protocol": "TCP"}],
-        "selector": None,
-    }
-    entry = {
-        "hosts": [host.lower()],
-        "location": "MESH_EXTERNAL",
-        "resolution": "DNS",
-        "ports": [{"number": port, "name": protocol, "protocol": protocol.upper()}],
-        "endpoints": None,
-        "workloadSelector": None,
-    }
-    rule = {
-        "host": host.lower(),
-        "trafficPolicy": {"tls": {"mode": "SIMPLE" if connection.tls else "DISABLE"}},
-        "workloadSelector": None,
-    }
-    return (
-        Child(type=api.SERVICES, key=Key(key.namespace, service_name(key.name)), labels=labels, spec=service),
-        Child(type=api.SERVICE_ENTRIES, key=key, labels=labels, spec=entry),
-        Child(type=api.DESTINATION_RULES, key=key, labels=labels, spec=rule),
-    )
+class _Site(NamedTuple):
+    """What a pass needs of the controller's indexes."""
+
+    host: Host
+    entry: mesh.Entry
+    # The provider's Services that are named after an endpoint, this one or an earlier one.
+    services: Sequence[Key]
+    successor_owns_status: bool
 
 
 class ProviderController:
@@ -69,18 +59,18 @@ class ProviderController:
         # Each provider's models: those that we serve, and those that the successor does.
         self._our_models = Dependents()
         self._their_models = Dependents()
-        # The providers at each host, with TLS and without.
-        self._encrypted = Dependents()
-        self._plain = Dependents()
+        self._hosts = Hosts()
+        # The host in each ServiceEntry, and since when.
+        self._entered: dict[Key, tuple[str, float]] = {}
+        # Each provider's children that are named after an endpoint.
+        self._endpoints = {api.SERVICES: Dependents(), api.DESTINATION_RULES: Dependents()}
 
     def affected(self, difference: Difference) -> Iterable[Key]:
         type, key, old, new = difference
+        neighbours = self._hosts.note(difference, trio.current_time())
         if type == api.PROVIDERS:
             self._secret_users.move(key, _secrets_of(old), _secrets_of(new))
-            left, joined = _hosts_of(old, tls=True), _hosts_of(new, tls=True)
-            self._encrypted.move(key, left, joined)
-            self._plain.move(key, _hosts_of(old, tls=False), _hosts_of(new, tls=False))
-            return [plain for host in (*left, *joined) if left != joined for plain in self._plain.of(host)]
+            return neighbours
         if type == api.SECRETS:
             return self._secret_users.of(key)
         if type == api.MODELS:
@@ -89,12 +79,24 @@ class ProviderController:
             self._our_models.move(key, ours, now_ours)
             self._their_models.move(key, theirs, now_theirs)
             return [found for found, was in before.items() if was != self._is_theirs(found)]
-        # With no owner, it is an orphan that a provider of its name may adopt.
-        return [Key(key.namespace, child.owner or key.name) for child in (old, new) if child]
+        if type in self._endpoints:
+            self._endpoints[type].move(key, _endpoint_owners(old), _endpoint_owners(new))
+        elif not (host := host_of(type, new)):
+            self._entered.pop(key, None)
+        elif host != host_of(type, old):
+            self._entered[key] = host, trio.current_time()
+        return [*(provider_of(one) for one in (old, new) if one), *neighbours]
 
     def plan(self, subject: Observed) -> Pass:
-        downgrades = any(host in self._encrypted for host in _hosts_of(subject, tls=False))
-        return partial(_reconcile, subject, downgrades, self._is_theirs(subject.key))
+        key = subject.key
+        entered, since = self._entered.get(key, ("", -math.inf))
+        site = _Site(
+            host=self._hosts[host_of(api.PROVIDERS, subject)],
+            entry=mesh.Entry(self._hosts[entered], since, self._endpoints[api.DESTINATION_RULES].of(key)),
+            services=self._endpoints[api.SERVICES].of(key),
+            successor_owns_status=self._is_theirs(key),
+        )
+        return partial(_reconcile, subject, site)
 
     def _is_theirs(self, provider: Key) -> bool:
         return provider in self._their_models and provider not in self._our_models
@@ -108,11 +110,9 @@ def _secrets_of(observed: Observed | None) -> list[Key]:
     return []
 
 
-def _hosts_of(observed: Observed | None, *, tls: bool) -> list[Key]:
-    """The provider's host, which belongs to no namespace, if it is reached in this way."""
-    provider = observed.resource if observed else None
-    if isinstance(provider, Provider) and isinstance(provider.connection, Connection):
-        return [Key("", provider.spec.endpoint.lower())] if provider.connection.tls == tls else []
+def _endpoint_owners(observed: Observed | None) -> list[Key]:
+    if observed and is_endpoint_name((provider := provider_of(observed)).name, observed.key.name):
+        return [provider]
     return []
 
 
@@ -127,43 +127,66 @@ def _providers_of(observed: Observed | None) -> tuple[list[Key], list[Key]]:
     return [key for key in named if key.namespace == home], []
 
 
-async def _reconcile(
-    subject: Observed, downgrades: bool, successor_owns_status: bool, writer: Writer
-) -> None:
+async def _reconcile(subject: Observed, site: _Site, writer: Writer) -> None:
+    key, outdated = subject.key, []
     try:
-        verdict = await _build(subject, downgrades, writer)
+        connection = await _admit(subject, site.host, writer)
+        outdated = await _build(key, connection, site, writer)
+        verdict = _READY if connection.port in site.host.ports else _CROWDED
     except Blocked as blocked:
         verdict = blocked.verdict
-    if not successor_owns_status:
+        with contextlib.suppress(Blocked):
+            outdated = await mesh.serve_neighbours(key, site.entry, writer)
+    if not site.successor_owns_status:
         await writer.report(verdict)
+    for one in outdated:
+        await writer.discard(one)
 
 
-async def _build(subject: Observed, downgrades: bool, writer: Writer) -> Verdict:
-    """`downgrades`: TLS is off, for a host that another provider reaches with it."""
+async def _admit(subject: Observed, host: Host, writer: Writer) -> Connection:
+    """Raises Blocked unless the provider can be used."""
     provider = subject.resource
     if not isinstance(provider, Provider):
-        return Verdict(Phase.FAILED, "InvalidSpec", subject.fault)
+        raise Blocked(Verdict(Phase.FAILED, "InvalidSpec", subject.fault))
     connection, auth_type = provider.connection, provider.spec.auth.type
     if isinstance(connection, str):
-        return Verdict(Phase.FAILED, "InvalidAnnotations", f"invalid connection annotations: {connection}")
-    if downgrades:
-        # Istio applies one DestinationRule to a host, so this one could send the other's key in the clear.
-        for child in provider_children(provider, Connection(connection.port, tls=True)):
-            if child.key in writer.world[child.type].objects:
-                await writer.ensure(child)
-    if fault := _DOWNGRADE if downgrades else plaintext_fault(auth_type, connection):
-        return Verdict(Phase.FAILED, "InsecureTransport", f"insecure transport configuration: {fault}")
+        message = f"invalid connection annotations: {connection}"
+        raise Blocked(Verdict(Phase.FAILED, "InvalidAnnotations", message))
+    if fault := _DOWNGRADE if host.tls and not connection.tls else plaintext_fault(auth_type, connection):
+        message = f"insecure transport configuration: {fault}"
+        raise Blocked(Verdict(Phase.FAILED, "InsecureTransport", message))
     for key in _secrets_of(subject):
         secret = writer.world[api.SECRETS].resource(key, Secret)
         if secret is None:
-            return await _explain_absence(key, writer)
+            raise Blocked(await _explain_absence(key, writer))
         if fault := secret_fault(secret, auth_type):
-            return Verdict(Phase.FAILED, "SecretInvalid", fault)
-    for child in provider_children(provider, connection):
-        await writer.ensure(child)
+            raise Blocked(Verdict(Phase.FAILED, "SecretInvalid", fault))
+    if connection.tls and (plain := [key for key in host.plain_rules if key != provider.key]):
+        message = f'waiting for DestinationRule "{plain[0]}" to stop disabling TLS for this endpoint'
+        raise Blocked(Verdict(Phase.PENDING, "HostInUse", message))
+    if not connection.tls and trio.current_time() < host.tls_until:
+        writer.wake_at(host.tls_until)
+        message = "waiting for the gateway to drop the routes that reached this endpoint with TLS"
+        raise Blocked(Verdict(Phase.PENDING, "HostInUse", message))
+    return connection
+
+
+async def _build(key: Key, connection: Connection, site: _Site, writer: Writer) -> list[Child]:
+    """Gives the children that can go now."""
+    host, port = site.host, connection.port
+    name = endpoint_name(key.name, host.name, connection)
+    outdated = [child(api.SERVICES, key, one.name) for one in site.services if one.name != name]
+    outdated += mesh.spent_rules(key, host, site.entry, writer)
+    # A replica that has not heard of an edit would move the entry back, and delete the new children.
+    if outdated or site.entry.host.name not in ("", host.name):
+        await writer.refresh()
+    await writer.ensure(service(key, service_name(key.name), host.name, port))
+    await mesh.enter(key, host, {port, *host.ports}, writer)
+    # Last, because routes wait for it.
+    await writer.ensure(service(key, name, host.name, port))
     if writer.written:
         writer.log.info("ExternalProvider resources reconciled")
-    return _READY
+    return outdated
 
 
 async def _explain_absence(key: Key, writer: Writer) -> Verdict:

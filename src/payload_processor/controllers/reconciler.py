@@ -63,6 +63,7 @@ class _Outcome(NamedTuple):
     result: str
     written: Mapping[ResourceType, str]
     retry_after: float
+    again_at: float
 
 
 async def run_reconciler(
@@ -156,7 +157,8 @@ class _Reconciler:
         if outcome.written and self._is_fought_over(key, now):
             self._queue.rest(key, now + _REST_SECONDS)
         else:
-            self._queue.done(key, now + _BACKOFF.delay(failures) if key in self._failures else math.inf)
+            retry_at = now + _BACKOFF.delay(failures) if key in self._failures else math.inf
+            self._queue.done(key, min(retry_at, outcome.again_at))
 
     def _is_fought_over(self, key: Key, now: float) -> bool:
         if now > self._window_ends:
@@ -185,4 +187,4 @@ async def _run_pass(
         writer.log.error("Reconciler error", error)
     RECONCILES.labels(controller, result).inc()
     DURATION.labels(controller).observe(trio.current_time() - started)
-    await post.send(_Outcome(key, result, writer.written, retry_after))
+    await post.send(_Outcome(key, result, writer.written, retry_after, writer.again_at))

@@ -22,7 +22,7 @@ from payload_processor.catalog.targets import (
     Target,
     route_paths,
 )
-from payload_processor.controllers.children import service_name
+from payload_processor.controllers.children import endpoint_name
 from payload_processor.formats.names import endpoint_of
 from payload_processor.sources.kubernetes.api import Manifest
 
@@ -70,6 +70,10 @@ def route_rules(model: Model, targets: Sequence[Target], claim: Claim) -> Rules:
         if not _fits(rules := _rules(model, held, claim, name_others=True)):
             rules = _rules(model, held, claim, name_others=False)
     return Rules([_manifest(rule) for rule in rules], left_out)
+
+
+def backend_name(target: Target) -> str:
+    return endpoint_name(target.provider.name, target.endpoint, target.connection)
 
 
 def _fits(rules: Sequence[_Rule]) -> bool:
@@ -134,7 +138,7 @@ def _manifest(rule: _Rule) -> Manifest:
     ]
     if (target := rule.backend) is None:
         return {"matches": matches}
-    service = {"name": service_name(target.provider.name), "port": target.connection.port}
+    service = {"name": backend_name(target), "port": target.connection.port}
     modifier = {"set": [{"name": "Host", "value": target.endpoint}], "remove": list(ROUTING_HEADERS)}
     return {
         "matches": matches,

@@ -1,9 +1,11 @@
 """The reads and writes of one pass over one object. Nothing is written that is already so."""
 
 import datetime
+import math
 from collections.abc import Awaitable, Mapping
 from http import HTTPStatus
 
+from payload_processor.catalog.resources import Key
 from payload_processor.controllers.children import Child, created, is_ours, updated
 from payload_processor.controllers.status import Phase, Verdict, status_after
 from payload_processor.sources.kubernetes.api import (
@@ -56,7 +58,27 @@ class Writer:
         self.written: dict[ResourceType, str] = {}
         # Set when the pass waits for something that no watch will report.
         self.look_again = False
+        self.again_at = math.inf
         self._type = type
+        self._trusts_watches = True
+
+    def wake_at(self, time: float) -> None:
+        """Ask for another pass by then."""
+        self.again_at = min(self.again_at, time)
+
+    async def refresh(self) -> None:
+        """Before a step that an outdated view would make unsafe: check the owner, and read children anew."""
+        found = await self.api.get(self._type, key_of(self.owner), metadata_only=True)
+        if found is None or found["metadata"]["resourceVersion"] != self.owner["metadata"]["resourceVersion"]:
+            raise ApiError(HTTPStatus.CONFLICT, "a change has not come through the watch yet")
+        self._trusts_watches = False
+
+    async def read(self, type: ResourceType, key: Key) -> Manifest | None:
+        seen = self.world[type].objects.get(key)
+        # A watch with a selector does not show an unrelated object, nor ours once its label is removed.
+        if not self._trusts_watches or (seen is None and type.selector):
+            return await self.api.get(type, key)
+        return seen.manifest() if seen else None
 
     async def ensure(self, child: Child) -> Manifest:
         """Create or correct a child, and give it as stored. Raises Blocked."""
@@ -75,11 +97,7 @@ class Writer:
 
     async def _ensure(self, child: Child) -> Manifest:
         type, named = child.type, f'{child.type.kind} "{child.key.name}"'
-        if seen := self.world[type].objects.get(child.key):
-            existing: Manifest | None = seen.manifest()
-        else:
-            # A watch with a selector does not show an unrelated object, nor ours once its label is removed.
-            existing = await self.api.get(type, child.key) if type.selector else None
+        seen, existing = child.key in self.world[type].objects, await self.read(type, child.key)
         if existing is None:
             self.log.info(f"Creating {type.kind}")
             return await self._write(type, "create", self.api.create(type, created(child, self.owner)))
@@ -113,12 +131,20 @@ class Writer:
     async def withdraw(self, type: ResourceType) -> None:
         """Delete the child that has the owner's name, if it has our label and the owner as its controller."""
         seen = self.world[type].objects.get(key_of(self.owner))
-        if seen and not seen.terminating:
-            child = seen.manifest()
-            if (controller_of(child) or {}).get("uid") == self.owner["metadata"]["uid"]:
-                self.log.info(f"Deleting {type.kind}")
-                WRITES.labels(str(type), "delete").inc()
-                await self.api.delete(type, seen.key, child["metadata"]["uid"])
+        if seen and (controller_of(seen.manifest()) or {}).get("uid") == self.owner["metadata"]["uid"]:
+            await self._delete(type, seen.manifest())
+
+    async def discard(self, child: Child) -> None:
+        """Delete a child, if it exists and is ours."""
+        existing = await self.read(child.type, child.key)
+        if existing and is_ours(child, self.owner, existing):
+            await self._delete(child.type, existing)
+
+    async def _delete(self, type: ResourceType, child: Manifest) -> None:
+        if not child["metadata"].get("deletionTimestamp"):
+            self.log.info(f"Deleting {type.kind}")
+            WRITES.labels(str(type), "delete").inc()
+            await self.api.delete(type, key_of(child), child["metadata"]["uid"])
 
     async def _write(self, type: ResourceType, verb: str, call: Awaitable[Manifest]) -> Manifest:
         WRITES.labels(str(type), verb).inc()
