@@ -12,6 +12,9 @@ gateway:
   name: maas-default-gateway
   # istio, envoy-gateway, or none to attach the stages yourself.
   type: istio
+  # Refuse a request that has a provider's key and is on someone else's route. `auto` is true, except for Istio
+  # with files.manifests: those routes are yours, so make each remove the header x-ipp-pinned, then set true.
+  keyGuard: auto
 
 clusterDomain: cluster.local
 
@@ -22,9 +25,6 @@ istio:
   beforeAuthFailsOpen: true
   # Envoy routes that skip both stages. Istio names them <namespace>.<HTTPRoute>.<rule index>.
   skippedRoutes: []
-  # Refuse a request that has a provider's key and is on someone else's route. `auto` is true unless there are
-  # files.manifests: their routes are yours, so make each remove the header x-ipp-pinned, then set true.
-  keyGuard: auto
 
 envoyGateway:
   # Where the Envoy pods run.
@@ -32,6 +32,9 @@ envoyGateway:
   # Envoy Gateway runs no filter for a request that matches no route, so the chart adds a 404 for "/".
   # Switch it off if the Gateway has a route for "/" already.
   catchAll: true
+  # The listeners that get the key guard, as Envoy names them: <namespace>/<Gateway>/<listener>, or tcp-<port>
+  # with XDSNameSchemeV2. By default, those of the Gateway if Helm can read it, and else the one named "http".
+  listeners: []
 
 # The controllers give each ExternalProvider and ExternalModel its networking objects and status.
 # They run in the second stage, and never together with `files`.

@@ -58,16 +58,15 @@ class Platform:
     def routed(self, key, text):
         self.cluster.wait("HTTPRoute", *key, lambda route: text in str(route["spec"]))
 
-    def program_envoy(self, foreign=FOREIGN):
-        """Until the next call, Envoy's routes are stale."""
+    def program_envoy(self, foreign=FOREIGN, gone=None):
+        """Until the next call, Envoy's routes are stale. `gone` names one that it has seen deleted."""
 
         def port_of(namespace, name):
             service = self.cluster.get("Service", namespace, name)
             return self.hosts[service["spec"]["externalName"]].port if service else self.gateway.internal.port
 
-        ours = [
-            route for namespace in self._namespaces for route in self.cluster.list("HTTPRoute", namespace)
-        ]
+        listed = (route for space in self._namespaces for route in self.cluster.list("HTTPRoute", space))
+        ours = [route for route in listed if route["metadata"]["name"] != gone]
         self.gateway.set_routes(envoy_routes([*foreign, *ours], port_of))
 
     def ask(self, name, prefix="", until=lambda reply: reply.status_code != 503):
@@ -197,6 +196,19 @@ def the_first_model(platform, namespace, foreign):
     return ""
 
 
+def a_deleted_route(platform, namespace, foreign):
+    host = platform.provider(namespace)
+    platform.apply(model(namespace, ref("acme", "x"), namespace=namespace))
+    platform.routed(Key(namespace, namespace), host)
+    platform.program_envoy(foreign)
+    assert succeeded(platform.ask(namespace))
+    # The controller restores it, so the stages go on adding the key. Envoy has heard only of the deletion.
+    platform.cluster.delete("HTTPRoute", namespace, namespace)
+    platform.program_envoy(foreign, gone=namespace)
+    platform.routed(Key(namespace, namespace), host)
+    return ""
+
+
 def a_new_path(platform, namespace, foreign):
     host = platform.provider(namespace)
     platform.apply(model(namespace, ref("acme", "x"), namespace=namespace))
@@ -237,8 +249,9 @@ def by_header():
         (a_new_endpoint_under_a_shared_name, [foreign_route("web", "api", "/v1")]),
         (a_new_model, [by_header()]),
         (the_first_model, FOREIGN),
+        (a_deleted_route, FOREIGN),
     ],
-    ids=["new-model", "new-path", "shared-name", "foreign-header-match", "no-route-of-ours"],
+    ids=["new-model", "new-path", "shared-name", "foreign-header-match", "no-route-of-ours", "deleted-route"],
 )
 def test_the_key_guard_closes_what_no_rule_of_ours_can(platform, namespace, lag, foreign, guarded):
     with platform.behind_another_envoy(KEY_GUARD if guarded else []) as lagging:

@@ -32,7 +32,7 @@ ENVOY_GATEWAY = yaml.safe_load((ROOT / "deploy/envoy-gateway-values.yaml").read_
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 
 
-def helm_template(namespace, values, release="ipp"):
+def helm_template(namespace, values, release="ipp", flags=()):
     command = [
         binary("helm"),
         "template",
@@ -42,12 +42,13 @@ def helm_template(namespace, values, release="ipp"):
         namespace,
         "-f",
         "-",
+        *flags,
     ]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
 
-def render(namespace="gateway", values=None, release="ipp"):
-    done = helm_template(namespace, values or {}, release)
+def render(namespace="gateway", values=None, release="ipp", flags=()):
+    done = helm_template(namespace, values or {}, release, flags)
     assert done.returncode == 0, done.stderr
     return [found for found in yaml.safe_load_all(done.stdout) if found]
 
@@ -122,6 +123,8 @@ def test_the_api_server_accepts_the_chart_under_the_restricted_pod_standard(clus
         ({"gateway": {"type": "envoy-gateway"}}, "needs files.manifests"),
         ({"files": {"manifests": [secret("key", {"api-key": "k"})]}}, "put Secrets in files.keysSecret"),
         ({"stages": {"afterAuth": {"replica": 3}}}, "replica"),
+        ({"gateway": {"type": "none", "keyGuard": True}}, "apply deploy/key-guard.yaml"),
+        ({"envoyGateway": {"listeners": ["https"]}}, "listeners"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, complaint):
@@ -133,15 +136,76 @@ def test_bad_values_are_refused_by_name(values, complaint):
     ("values", "guarded"),
     [
         ({}, True),
-        ({"istio": {"keyGuard": None}}, True),
-        ({"istio": {"keyGuard": False}}, False),
+        ({"gateway": {"keyGuard": None}}, True),
+        ({"gateway": {"keyGuard": False}}, False),
         ({"files": ENVOY_GATEWAY["files"]}, False),
-        ({"files": ENVOY_GATEWAY["files"], "istio": {"keyGuard": True}}, True),
+        ({"files": ENVOY_GATEWAY["files"], "gateway": {"keyGuard": True}}, True),
     ],
 )
 def test_the_chart_has_the_key_guard_unless_the_routes_are_the_users_own(values, guarded):
     found = envoy_filters(render(values=values)).get(ENVOY_FILTER["metadata"]["name"])
     assert found == (ENVOY_FILTER["spec"] if guarded else None)
+
+
+def guarded_listeners(objects):
+    patches = [patch for one in of_kind(objects, "EnvoyPatchPolicy") for patch in one["spec"]["jsonPatches"]]
+    assert all(patch["operation"]["value"] == KEY_GUARD for patch in patches)
+    return [patch["name"] for patch in patches]
+
+
+@pytest.mark.parametrize(
+    ("values", "listeners"),
+    [
+        ({}, ["gateway/eg/http"]),
+        ({"envoyGateway": {"listeners": None}}, ["gateway/eg/http"]),
+        ({"envoyGateway": {"listeners": ["tcp-80", "tcp-443"]}}, ["tcp-80", "tcp-443"]),
+        ({"gateway": ENVOY_GATEWAY["gateway"] | {"keyGuard": False}}, []),
+    ],
+)
+def test_envoy_gateway_gets_the_same_key_guard(values, listeners):
+    assert guarded_listeners(render(values=ENVOY_GATEWAY | values)) == listeners
+
+
+def any_content_crd(kind):
+    group, plural = "gateway.envoyproxy.io", f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+def test_the_key_guard_finds_the_first_listener_on_each_of_the_gateways_http_ports(cluster, namespace):
+    if not cluster.get("CustomResourceDefinition", None, "gateways.gateway.networking.k8s.io"):
+        pytest.skip("needs the Gateway CRD")
+    tls = {"protocol": "HTTPS", "port": 443, "tls": {"certificateRefs": [{"name": "tls"}]}}
+    listeners = [
+        {"name": "web", "protocol": "HTTP", "port": 80},
+        {"name": "a", "hostname": "a.example.com", **tls},
+        {"name": "b", "hostname": "b.example.com", **tls},
+        {"name": "database", "protocol": "TCP", "port": 5432},
+    ]
+    cluster.apply(
+        {
+            "apiVersion": "gateway.networking.k8s.io/v1",
+            "kind": "Gateway",
+            "metadata": {"name": "eg", "namespace": namespace},
+            "spec": {"gatewayClassName": "eg", "listeners": listeners},
+        }
+    )
+    # Helm renders against a server only if that knows every kind.
+    kinds = ("Backend", "EnvoyExtensionPolicy", "EnvoyPatchPolicy", "HTTPRouteFilter")
+    cluster.install_crds([any_content_crd(kind) for kind in kinds])
+    flags = ["--dry-run=server", f"--kubeconfig={cluster.kubeconfig}"]
+    found = guarded_listeners(render(namespace, ENVOY_GATEWAY, flags=flags))
+    assert found == [f"{namespace}/eg/web", f"{namespace}/eg/a"]
 
 
 def test_the_api_server_accepts_the_platforms_key_guard(cluster):
