@@ -45,8 +45,9 @@ def is_endpoint_name(provider: str, name: str) -> bool:
 
 
 def _endpoint_stem(provider: str) -> str:
+    """The same for a provider's name and for the name of its Service."""
     name, room = service_name(provider), _LONGEST - ENDPOINT_HASH_LENGTH - 1
-    return name if len(name) <= room else _shortened(name, provider, room)
+    return name if len(name) <= room else _shortened(name, name, room)
 
 
 @attrs.frozen(kw_only=True)

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import math
 from collections.abc import Iterable
 from functools import partial
 
@@ -18,19 +17,16 @@ from payload_processor.controllers.model_plan import (
     Holders,
     awaits_service,
     closed_route,
-    earlier_rules,
     is_foreign,
     plan_model,
     rejection,
 )
 from payload_processor.controllers.reconciler import Pass
 from payload_processor.controllers.status import Phase, Verdict
+from payload_processor.controllers.truce import Truce, earlier_rules, is_route_changed_back
 from payload_processor.controllers.writer import Blocked, Writer
 from payload_processor.sources.kubernetes import api
 from payload_processor.sources.kubernetes.world import Difference, Observed
-
-# How long routes are left to a pod of an earlier release, once it has been seen to change one back.
-TRUCE_SECONDS = 30.0
 
 
 class ModelController:
@@ -43,13 +39,13 @@ class ModelController:
         self._users = {api.PROVIDERS: Dependents(), api.SECRETS: Dependents()}
         # Each client name's models in the resolver's order: by age, then by key.
         self._names: dict[str, list[tuple[str, Key]]] = {}
-        self._truce_ends = -math.inf
+        self._truce = Truce()
 
     def affected(self, difference: Difference) -> Iterable[Key]:
         type, key, old, new = difference
         if type == api.ROUTES:
-            if old and new and _is_changed_back(old, new):
-                self._truce_ends = trio.current_time() + TRUCE_SECONDS
+            if old and new and is_route_changed_back(old, new):
+                self._truce.begin()
             return (key,)
         if type == api.SERVICES:
             owners = [one.owner for one in (old, new) if one and is_endpoint_name(one.owner, key.name)]
@@ -89,7 +85,7 @@ class ModelController:
         holders = self._holders(model.client_name)
         if model.handed_over or holders is None:
             return _withdraw_route
-        return partial(_reconcile, model, holders, self._gateway, self._truce_ends)
+        return partial(_reconcile, model, holders, self._gateway, self._truce.ends)
 
 
 def _served(observed: Observed | None) -> Model | None:
@@ -102,19 +98,6 @@ def _secrets_of(model: Model | None) -> list[Key]:
         return []
     overrides = [ref.auth.secret_ref for ref in model.spec.external_provider_refs if ref.auth]
     return [Key(model.key.namespace, secret.name) for secret in overrides if secret]
-
-
-def _is_changed_back(old: Observed, new: Observed) -> bool:
-    """The route serves the same destinations, but through a provider's Service in place of an endpoint's."""
-    if old.resource != new.resource:
-        return False
-    before, after = _backends(old), _backends(new)
-    return len(before) == len(after) and any(map(is_endpoint_name, after, before))
-
-
-def _backends(route: Observed) -> list[str]:
-    rules = route.manifest()["spec"].get("rules") or ()
-    return [backend["name"] for rule in rules for backend in rule.get("backendRefs") or ()]
 
 
 async def _report_invalid(subject: Observed, gateway: Gateway, writer: Writer) -> None:

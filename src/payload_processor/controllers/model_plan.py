@@ -1,13 +1,13 @@
 """What a model's route and status should be, given the world. No I/O."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import attrs
 
 from payload_processor.catalog.resources import Key, Model, Provider, ProviderRef, Secret
 from payload_processor.catalog.targets import Target, Unusable, resolve
-from payload_processor.controllers.children import Child, label_value, service_name
+from payload_processor.controllers.children import Child, label_value
 from payload_processor.controllers.routes import MAX_MATCHES, MAX_RULES, Claim, backend_name, route_rules
 from payload_processor.controllers.status import LABEL_ADVICE, Phase, Verdict, ready_condition, secret_fault
 from payload_processor.sources.kubernetes import api
@@ -90,18 +90,6 @@ def awaits_service(plan: ModelPlan, world: World) -> bool:
         if found is None or found.terminating or found.owner != target.provider.name:
             return True
     return False
-
-
-def earlier_rules(plan: ModelPlan) -> object:
-    """The route's rules as releases before endpoint Services write them: with the providers' Services."""
-    names = {backend_name(target): service_name(target.provider.name) for target in plan.targets}
-    rules = cast(list[api.Manifest], plan.route.spec["rules"])
-    return [
-        rule | {"backendRefs": [one | {"name": names[one["name"]]} for one in rule["backendRefs"]]}
-        if "backendRefs" in rule
-        else rule
-        for rule in rules
-    ]
 
 
 def _target(model: Model, ref: ProviderRef, world: World) -> Target:

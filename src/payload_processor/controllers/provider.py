@@ -12,6 +12,7 @@ import trio
 from payload_processor.catalog.resources import MANAGED_LABEL, Connection, Key, Model, Provider, Secret
 from payload_processor.catalog.targets import plaintext_fault
 from payload_processor.controllers import mesh
+from payload_processor.controllers.backends import Backends, Use
 from payload_processor.controllers.children import Child, endpoint_name, is_endpoint_name, service_name
 from payload_processor.controllers.dependents import Dependents
 from payload_processor.controllers.hosts import MOST_SHARED_PORTS, Host, Hosts, host_of
@@ -19,6 +20,7 @@ from payload_processor.controllers.model_plan import is_foreign
 from payload_processor.controllers.provider_plan import child, provider_of, service
 from payload_processor.controllers.reconciler import Pass
 from payload_processor.controllers.status import LABEL_ADVICE, Phase, Verdict, secret_fault
+from payload_processor.controllers.truce import Truce, is_entry_changed_back, ports_of
 from payload_processor.controllers.writer import Blocked, Writer
 from payload_processor.sources.kubernetes import api
 from payload_processor.sources.kubernetes.world import Difference, Observed
@@ -40,6 +42,8 @@ class _Site(NamedTuple):
     entry: mesh.Entry
     # The provider's Services that are named after an endpoint, this one or an earlier one.
     services: Sequence[Key]
+    use: Use
+    truce_ends: float
     successor_owns_status: bool
 
 
@@ -52,6 +56,7 @@ class ProviderController:
         api.SERVICES,
         api.SERVICE_ENTRIES,
         api.DESTINATION_RULES,
+        api.ROUTES,
     )
 
     def __init__(self) -> None:
@@ -60,6 +65,8 @@ class ProviderController:
         self._our_models = Dependents()
         self._their_models = Dependents()
         self._hosts = Hosts()
+        self._backends = Backends()
+        self._truce = Truce()
         # The host in each ServiceEntry, and since when.
         self._entered: dict[Key, tuple[str, float]] = {}
         # Each provider's children that are named after an endpoint.
@@ -67,6 +74,8 @@ class ProviderController:
 
     def affected(self, difference: Difference) -> Iterable[Key]:
         type, key, old, new = difference
+        if type == api.ROUTES:
+            return self._backends.note(old, new, trio.current_time())
         neighbours = self._hosts.note(difference, trio.current_time())
         if type == api.PROVIDERS:
             self._secret_users.move(key, _secrets_of(old), _secrets_of(new))
@@ -85,15 +94,19 @@ class ProviderController:
             self._entered.pop(key, None)
         elif host != host_of(type, old):
             self._entered[key] = host, trio.current_time()
+        elif old and new and len(self._hosts[host].ports) > 1 and is_entry_changed_back(old, new):
+            self._truce.begin()
         return [*(provider_of(one) for one in (old, new) if one), *neighbours]
 
     def plan(self, subject: Observed) -> Pass:
-        key = subject.key
+        key, host = subject.key, host_of(api.PROVIDERS, subject)
         entered, since = self._entered.get(key, ("", -math.inf))
         site = _Site(
-            host=self._hosts[host_of(api.PROVIDERS, subject)],
+            host=self._hosts[host],
             entry=mesh.Entry(self._hosts[entered], since, self._endpoints[api.DESTINATION_RULES].of(key)),
             services=self._endpoints[api.SERVICES].of(key),
+            use=self._backends.use(key, host),
+            truce_ends=self._truce.ends,
             successor_owns_status=self._is_theirs(key),
         )
         return partial(_reconcile, subject, site)
@@ -175,13 +188,22 @@ async def _build(key: Key, connection: Connection, site: _Site, writer: Writer) 
     """Gives the children that can go now."""
     host, port = site.host, connection.port
     name = endpoint_name(key.name, host.name, connection)
-    outdated = [child(api.SERVICES, key, one.name) for one in site.services if one.name != name]
+    needed = {name, *site.use.services}
+    outdated = [child(api.SERVICES, key, one.name) for one in site.services if one.name not in needed]
     outdated += mesh.spent_rules(key, host, site.entry, writer)
     # A replica that has not heard of an edit would move the entry back, and delete the new children.
     if outdated or site.entry.host.name not in ("", host.name):
         await writer.refresh()
-    await writer.ensure(service(key, service_name(key.name), host.name, port))
-    await mesh.enter(key, host, {port, *host.ports}, writer)
+    if trio.current_time() < site.use.held_until:
+        writer.wake_at(site.use.held_until)
+    else:
+        await writer.ensure(service(key, service_name(key.name), host.name, port))
+    ports = {port, *host.ports}
+    entry = writer.world[api.SERVICE_ENTRIES].objects.get(key)
+    if trio.current_time() < site.truce_ends and entry and ports_of(entry) == {port}:
+        ports = {port}
+        writer.wake_at(site.truce_ends)
+    await mesh.enter(key, host, ports, writer)
     # Last, because routes wait for it.
     await writer.ensure(service(key, name, host.name, port))
     if writer.written:
