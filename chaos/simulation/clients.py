@@ -6,8 +6,9 @@ import random
 import attrs
 import trio
 
-from chaos.simulation.gateway import Backend, Passage, Routing
+from chaos.simulation.gateway import Passage
 from chaos.simulation.pods import Pod
+from chaos.simulation.routing import Backend, Routing, Stop
 from payload_processor.catalog.resources import Key
 from payload_processor.demo.providers.endpoints import respond
 from payload_processor.demo.providers.wire import Received
@@ -35,6 +36,7 @@ class Call:
     # The routing header that the last stage set, where the route led, and what the provider said.
     destination: str = ""
     backend: Backend | None = None
+    stop: Stop | None = None
     answer: Answer | None = None
     finished: bool = False
 
@@ -87,7 +89,8 @@ async def send(
         headers, chunks = passage.request.headers | {"x-maas-username": call.id}, passage.request.chunks
     else:
         call.destination = passage.request.headers.get("x-ipp-destination", "")
-        call.backend = routing.forward(passage.request)
+        led = routing.forward(passage.request)
+        call.backend, call.stop = (None, led) if isinstance(led, Stop) else (led, None)
         await ScriptedProvider(lambda request: _answer(call, request, dice)).serve(passage)
     await passage.close()
     call.finished = True
@@ -95,7 +98,7 @@ async def send(
 
 def _answer(call: Call, request: Message, dice: random.Random) -> Answer:
     if call.backend is None or call.backend.address is None:
-        call.answer = Answer(status=500 if call.backend is None else 404)
+        call.answer = Answer(status=call.stop.value if call.stop else 404)
     elif call.provider_fault.isdecimal():
         error = json.dumps({"error": {"type": "overloaded", "message": call.id}}).encode()
         call.answer = Answer([error], status=int(call.provider_fault), pause=call.pause)

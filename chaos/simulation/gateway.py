@@ -1,63 +1,12 @@
-"""Envoy's stand-in: the two stages with auth between them, and routes that follow the cluster late."""
+"""Envoy's stand-in: the two stages with auth between them."""
 
-import random
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import attrs
-import trio
 
-from chaos.simulation.api_server import ApiServer
 from chaos.simulation.pods import Pod
-from payload_processor.catalog.resources import Key
-from payload_processor.demo.envoy_config import Route
 from payload_processor.extproc.events import BodyMode, Modes
-from payload_processor.sources.kubernetes import api
 from payload_processor.testing import Exchange, Message
-from tests.support.http_routes import envoy_routes, first_match
-
-
-class Backend(NamedTuple):
-    service: Key
-    # Where the Service points, so where the connection goes. None if it is no ExternalName.
-    address: str | None
-
-
-class Routing:
-    """What the control plane has pushed to Envoy so far. Routes and Services each lag in their own way."""
-
-    TYPES = (api.ROUTES, api.SERVICES)
-
-    def __init__(self, server: ApiServer, dice: random.Random) -> None:
-        self._server, self._dice = server, dice
-        self.lag = 0.0
-        self.pushed: dict[api.ResourceType, dict[Key, api.Manifest]] = {type: {} for type in self.TYPES}
-        self._routes: list[Route] | None = None
-
-    async def follow(self, type: api.ResourceType) -> None:
-        edited = trio.lowlevel.ParkingLot()
-        self._server.listeners.append(lambda changed: changed == type and edited.unpark())
-        while True:
-            if self.pushed[type] == self._server.all(type):
-                await edited.park()
-            seen = dict(self._server.all(type))
-            await trio.sleep(0.01 + self.lag * self._dice.random())
-            self.pushed[type], self._routes = seen, None
-
-    def forward(self, request: Message) -> Backend | None:
-        """Apply the matching route to the request. None if it leads nowhere."""
-        if self._routes is None:
-            self._routes = envoy_routes(self.pushed[api.ROUTES].values(), Key)
-        route = first_match(self._routes, request.path.partition("?")[0], request.headers)
-        if route is None or route.port is None:
-            return None
-        for name in route.remove_headers:
-            request.headers.pop(name, None)
-        if route.host is None:
-            return Backend(route.port, None)
-        request.headers["host"] = route.host
-        service = self.pushed[api.SERVICES].get(route.port)
-        return service and Backend(route.port, service["spec"]["externalName"])
 
 
 @attrs.define

@@ -13,7 +13,8 @@ from chaos.simulation.clients import CLIENT_KEY, Call
 from chaos.simulation.evidence import Evidence, Invariant, Seen
 from chaos.simulation.metering import Counts, Metering
 from chaos.simulation.pods import Pod
-from chaos.simulation.tenants import KEY_PREFIX, LEGACY, STRANGER, Account, Tenants
+from chaos.simulation.routing import Stop, cluster_of
+from chaos.simulation.tenants import KEY_PREFIX, LEGACY, PLAIN, STRANGERS, Account, Tenants
 from payload_processor.catalog.resources import Key, Kind
 from payload_processor.catalog.snapshot import Snapshot
 from payload_processor.demo.providers.model import OUTPUT_TOKENS, answer
@@ -39,19 +40,22 @@ def check_keys(call: Call, tenants: Tenants, settled: bool, evidence: Evidence) 
     require(not keys_in(call.passage.response), f"{call.id}: the client was sent a provider's key")
     if backend is None:
         evidence.seen[Seen.UNROUTED] += bool(call.answer and keys_in(request))
+        evidence.seen[Seen.GUARDED] += bool(call.stop is Stop.KEY_GUARD and keys_in(request))
         return
     if backend.address:
         require(CLIENT_KEY not in str(request.headers), f"{call.id}: {backend.address} got the client's key")
     for key in keys_in(request):
         evidence.seen[Seen.KEYED] += 1
         owner, pod = tenants.owners[key], call.passage.stages[-1][0]
-        went = f"{call.id}: the key of {owner.endpoint} went to {backend.address or backend.service}"
-        require((backend.service, request.headers.get("host")) == owner[:2], went)
-        if backend.address != owner.endpoint:
-            # A Service is named after its provider, so an edit repoints it under the routes that use it.
-            endpoints = {other.endpoint for other in tenants.owners.values() if other[0] == owner.provider}
-            require(backend.address in endpoints and not settled, went)
-            evidence.seen[Seen.MID_MOVE] += 1
+        reached = f"{backend.address}:{backend.port}" if backend.address else f"the Service {backend.service}"
+        own = (reached, request.headers.get("host"), backend.provider)
+        require(
+            own == (owner.address, owner.endpoint, owner.provider),
+            f"{call.id}: the key of {owner.address} went to {reached}",
+        )
+        exposed = backend.address in tenants.exposed and not settled
+        require(backend.tls or exposed, f"{call.id}: {key} was sent to {reached} without TLS")
+        evidence.seen[Seen.SHARED_HOST] += backend.entry != owner.provider
         held = [_holds(snapshot, owner, key) for snapshot in pod.snapshots[: pod.visits[call.id].published]]
         withdrawn = (True, False) in itertools.pairwise(held)
         require(not withdrawn, f"{call.id}: used {key} after {pod.name} had published its withdrawal")
@@ -166,13 +170,13 @@ def usable_accounts(server: ApiServer, tenants: Tenants) -> dict[Key, Account]:
 
 
 def endpoints_of(model: Key, server: ApiServer, tenants: Tenants) -> dict[str, int]:
-    """The endpoints that the model should reach, with their weights."""
+    """The hosts and ports that the model should reach, with their weights."""
     usable, refs = (
         usable_accounts(server, tenants),
         server.all(api.MODELS)[model]["spec"]["externalProviderRefs"],
     )
     weights = {Key(model.namespace, ref["ref"]["name"]): ref["weight"] for ref in refs}
-    return {usable[key].endpoint: weight for key, weight in weights.items() if key in usable}
+    return {usable[key].address: weight for key, weight in weights.items() if key in usable}
 
 
 def divergences(server: ApiServer, tenants: Tenants, pods: Sequence[Pod]) -> Iterator[str]:
@@ -180,30 +184,22 @@ def divergences(server: ApiServer, tenants: Tenants, pods: Sequence[Pod]) -> Ite
     for type in (api.PROVIDERS, api.MODELS):
         if (LEGACY in server.all(type)) != (LEGACY in server.all(api.LEGACY_MODELS)):
             yield f"the legacy model and its {type.kind} do not exist together"
-    usable = usable_accounts(server, tenants)
-    for key, provider in server.all(api.PROVIDERS).items():
-        if _is_ready(provider) != (key in usable):
-            yield f"provider {key} has the status {provider.get('status')}"
-    for key, account in usable.items():
-        service, entry, rule = (
-            server.all(type).get(key, {}).get("spec", {})
-            for type in (api.SERVICES, api.SERVICE_ENTRIES, api.DESTINATION_RULES)
-        )
-        hosts = [service.get("externalName"), *entry.get("hosts", [None]), rule.get("host")]
-        if hosts != [account.endpoint] * 3 or not ("ports" in service and "ports" in entry and len(rule) > 1):
-            yield f"provider {key} has the children {service}, {entry}, {rule}"
-    for key in sorted(server.all(api.ROUTES).keys() - server.all(api.MODELS).keys() - {STRANGER}):
-        yield f"route {key} has no model"
+    yield from _provider_divergences(server, tenants)
+    for key in sorted(server.all(api.ROUTES).keys() - server.all(api.MODELS).keys()):
+        if key.namespace != STRANGERS:
+            yield f"route {key} has no model"
     for key, model in server.all(api.MODELS).items():
         wanted = endpoints_of(key, server, tenants)
         if _is_ready(model) != any(wanted.values()):
             yield f"model {key} has the status {model.get('status')}"
-        routed = set(re.findall(r"[\w.-]+\.example\.com", str(server.all(api.ROUTES).get(key))))
+        routed = _addresses(server.all(api.ROUTES).get(key))
         if not _enabled(wanted) <= routed <= wanted.keys():
             yield f"route {key} leads to {sorted(routed)}, not {wanted}"
         for pod in pods:
             served = pod.snapshots[-1].models.get(key)
-            known = served and {target.endpoint for target in served.targets if target.weight}
+            known = served and {
+                f"{target.endpoint}:{target.connection.port}" for target in served.targets if target.weight
+            }
             if known != _enabled(wanted):
                 yield f"{pod.name} sends model {key} to {known}, not {wanted}"
     for pod in pods:
@@ -213,6 +209,44 @@ def divergences(server: ApiServer, tenants: Tenants, pods: Sequence[Pod]) -> Ite
         keys = {key: secret.data["api-key"] for key, secret in snapshot.secrets.items()}
         if Kind.SECRET in pod.chain.needs and keys != tenants.valid_keys:
             yield f"{pod.name} has the keys {sorted(keys.values())}"
+
+
+def _provider_divergences(server: ApiServer, tenants: Tenants) -> Iterator[str]:
+    providers, usable = server.all(api.PROVIDERS), usable_accounts(server, tenants)
+    wanted = {key: (account.endpoint, account.port, True) for key, account in usable.items()}
+    hosts = [provider["spec"]["endpoint"] for provider in providers.values()]
+    if PLAIN in providers and hosts.count(host := providers[PLAIN]["spec"]["endpoint"]) == 1:
+        wanted[PLAIN] = host, 443, False
+    for key, provider in providers.items():
+        if _is_ready(provider) != (key in wanted):
+            yield f"provider {key} has the status {provider.get('status')}"
+    mesh = {type: server.all(type) for type in (api.SERVICE_ENTRIES, api.DESTINATION_RULES)}
+    for key, (host, port, tls) in wanted.items():
+        services, entries, rules = (_children(key, server.all(type)) for type in (api.SERVICES, *mesh))
+        named = [spec["externalName"] for spec in services if "ports" in spec]
+        named += [spec["hosts"][0] for spec in entries if "ports" in spec]
+        named += [spec["host"] for spec in rules if "trafficPolicy" in spec]
+        if (len(services), len(entries), len(rules)) != (2, 1, 1 + tls) or named != [host] * (4 + tls):
+            yield f"provider {key} has the children {services}, {entries}, {rules}"
+        cluster = cluster_of(host, mesh)
+        if not (cluster and port in cluster.ports and cluster.tls == tls):
+            yield f"provider {key} is Ready at port {port} with TLS {tls}, but its host has {cluster}"
+
+
+def _children(owner: Key, objects: dict[Key, api.Manifest]) -> list[api.Manifest]:
+    return [
+        found["spec"]
+        for key, found in objects.items()
+        if Key(key.namespace, (api.controller_of(found) or {}).get("name")) == owner
+    ]
+
+
+def _addresses(route: api.Manifest | None) -> set[str]:
+    return {
+        f"{rule['filters'][0]['requestHeaderModifier']['set'][0]['value']}:{backend['port']}"
+        for rule in (route["spec"]["rules"] if route else ())
+        for backend in rule.get("backendRefs", ())
+    }
 
 
 def _enabled(weights: dict[str, int]) -> set[str]:

@@ -15,10 +15,11 @@ from chaos.simulation.api_server import ApiServer, Connection
 from chaos.simulation.census import Census, young_garbage_only
 from chaos.simulation.clients import Call
 from chaos.simulation.evidence import Evidence, Invariant, Result, Seen
-from chaos.simulation.gateway import Passage, Routing
+from chaos.simulation.gateway import Passage
 from chaos.simulation.metering import Counts, Metering
 from chaos.simulation.pods import Pod
-from chaos.simulation.tenants import ANCHOR, LEGACY, MODELS, Tenants
+from chaos.simulation.routing import Routing
+from chaos.simulation.tenants import LEGACY, MODELS, Tenants
 from payload_processor.catalog.resources import Key
 from payload_processor.extproc.events import BodyMode, Modes
 from payload_processor.sources.kubernetes import api
@@ -31,8 +32,8 @@ _EVENTS = 30
 _GAPS = (0, 0, 0, 0, 0.002, 0.02, 0.1, 0.3, 1, 3)
 # Of a fault. The longest outlasts a Lease.
 _DURATIONS = (0.2, 1, 1, 4, 4, 18)
-# After the last fault: a Lease runs out (15 s), and then the longest back-off (30 s).
-_SETTLE_SECONDS = 50
+# After the last fault: a Lease runs out (15 s), then the longest back-off (30 s), then a host's grace (20 s).
+_SETTLE_SECONDS = 70
 # Longer than any back-off, so that a write that is still due would come.
 _QUIET_SECONDS = 32
 _DUPLEX = Modes(BodyMode.FULL_DUPLEX_STREAMED, BodyMode.FULL_DUPLEX_STREAMED)
@@ -91,13 +92,15 @@ class _Run:
     async def play(self) -> None:
         before = Counts.now()
         async with trio.open_nursery() as background:
-            for type in Routing.TYPES:
-                background.start_soon(self._routing.follow, type)
+            for group in Routing.GROUPS:
+                background.start_soon(self._routing.follow, group)
             background.start_soon(self._collect_garbage)
             async with trio.open_nursery() as self._nursery:
                 for stage in (0, 1, 1)[: self._dice.choice((2, 3))]:
                     self._start_pod(stage)
-                while ANCHOR not in self._routing.pushed[api.ROUTES]:  # noqa: ASYNC110 (a mock clock)
+                # Some storms start on a gateway that has none of our routes.
+                awaited = set(MODELS) if self._dice.random() < 0.9 else set()
+                while not awaited <= self._routing.pushed[api.ROUTES].keys():  # noqa: ASYNC110 (a mock clock)
                     await trio.sleep(0.02)
                 await self._storm()
                 stormy = len(self._calls)
@@ -182,7 +185,7 @@ class _Run:
         except ProtocolViolation as violation:
             self._evidence.require(Invariant.REQUESTS, False, f"{call.id}: {violation}")
         status = call.passage.response.headers.get(":status")
-        self._evidence.tell(f"{call.id} ended with {status}, from {call.backend}")
+        self._evidence.tell(f"{call.id} ended with {status}, from {call.stop or call.backend}")
 
     def _lasting(self, fault: str) -> float:
         """Gives the time at which it ends."""
@@ -202,8 +205,9 @@ class _Run:
     def _churn(self) -> None:
         """Often with a request that the edit may bear on, since the two seldom meet by chance."""
         edited = self._tenants.churn()
-        if self._dice.random() < 0.5:
-            self._request([model for model in (*MODELS, LEGACY) if model.namespace == edited.namespace])
+        near = [model for model in (*MODELS, LEGACY) if model.namespace == edited.namespace]
+        for _ in range(self._dice.choice((0, 1, 2)) if near else 0):
+            self._request(near)
 
     def _crash(self) -> None:
         pod = self._some_pod()

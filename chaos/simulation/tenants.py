@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from chaos.simulation.api_server import ApiServer, copy
 from chaos.simulation.evidence import Evidence, Seen
-from payload_processor.catalog.resources import Key
+from payload_processor.catalog.resources import PORT_ANNOTATION, TLS_ANNOTATION, Key
 from payload_processor.demo import manifests
 from payload_processor.formats.names import ApiFormat
 from payload_processor.sources.kubernetes import api
@@ -21,13 +21,23 @@ FORMATS = {
     Key("red", "two"): ApiFormat.MESSAGES,
     Key("blue", "one"): ApiFormat.GEMINI,
 }
-# Its route is never deleted. A gateway with none of our routes has no rule that stops a keyed request.
-ANCHOR = Key("red", "anchor")
-MODELS = (ANCHOR, Key("red", "duo"), Key("blue", "duo"))
+MODELS = (Key("red", "solo"), Key("red", "duo"), Key("blue", "duo"))
 # The migration makes a provider and a model of this name.
 LEGACY = Key("blue", "old")
-# Someone else's route, which takes whatever no other does.
-STRANGER = Key("other", "stranger")
+# A provider with no key and no TLS, which moves among the others' hosts.
+PLAIN = Key("green", "plain")
+# The namespace of other people's routes, and their matches: each covers a path to which a key is sent.
+STRANGERS = "other"
+_FOREIGN_MATCHES = {
+    "everything": {"path": {"type": "PathPrefix", "value": "/"}},
+    "prefix": {"path": {"type": "PathPrefix", "value": "/v1"}},
+    "gemini": {"path": {"type": "PathPrefix", "value": "/v1beta/models"}},
+    "exact": {"path": {"type": "Exact", "value": "/v1/chat/completions"}},
+    "header": {
+        "path": {"type": "PathPrefix", "value": "/"},
+        "headers": [{"name": "content-type", "value": "application/json"}],
+    },
+}
 _VENDORS = {ApiFormat.CHAT: "openai", ApiFormat.MESSAGES: "anthropic", ApiFormat.GEMINI: "gemini"}
 _CHILDREN = (api.SERVICES, api.SERVICE_ENTRIES, api.DESTINATION_RULES, api.ROUTES)
 
@@ -37,7 +47,12 @@ class Account(NamedTuple):
 
     provider: Key
     endpoint: str
+    port: int
     secret: Key
+
+    @property
+    def address(self) -> str:
+        return f"{self.endpoint}:{self.port}"
 
 
 class Tenants:
@@ -49,7 +64,10 @@ class Tenants:
         self.owners: dict[str, Account] = {}
         # The key in each Secret that exists and has our label.
         self.valid_keys: dict[Key, str] = {}
-        server.create(api.ROUTES, foreign_route(*STRANGER, "/"))
+        # The hosts whose DestinationRule a tenant has damaged, which turns TLS off until it is restored.
+        self.exposed: set[str] = set()
+        for _ in range(3):
+            self._toggle_foreign_route()
         for key in (*FORMATS, LEGACY):
             self._open_account(key)
         for key in MODELS:
@@ -60,7 +78,9 @@ class Tenants:
         edits = {
             self._rotate_key: 6,
             self._withdraw_key: 1,
-            self._move_provider: 2,
+            self._move_provider: 4,
+            self._move_plain_provider: 1,
+            self._toggle_foreign_route: 1,
             self._toggle_provider: 1,
             self._edit_model: 3,
             self._delete_model: 1,
@@ -92,6 +112,23 @@ class Tenants:
         self._delete(api.SECRETS, old.secret)
         return old.provider
 
+    def _move_plain_provider(self) -> Key:
+        host = self._dice.choice(list(self.owners.values())).endpoint
+        plain = manifests.provider(
+            PLAIN.name, "openai", PLAIN.namespace, endpoint=host, auth={"type": "none"}
+        )
+        plain["metadata"]["annotations"] = {TLS_ANNOTATION: "false"}
+        self._apply(api.PROVIDERS, plain)
+        return PLAIN
+
+    def _toggle_foreign_route(self) -> Key:
+        key = Key(STRANGERS, self._dice.choice(list(_FOREIGN_MATCHES)))
+        if not self._delete(api.ROUTES, key):
+            route = foreign_route(*key, "/")
+            route["spec"]["rules"][0]["matches"] = [_FOREIGN_MATCHES[key.name]]
+            self._server.create(api.ROUTES, route)
+        return key
+
     def _toggle_provider(self) -> Key:
         account = self._some_account()
         type = api.LEGACY_MODELS if account.provider == LEGACY else api.PROVIDERS
@@ -107,7 +144,7 @@ class Tenants:
         return key
 
     def _delete_model(self) -> Key:
-        key = self._dice.choice([key for key in MODELS if key != ANCHOR])
+        key = self._dice.choice(MODELS)
         self._delete(api.MODELS, key)
         if self._dice.random() < 0.5:
             self._write_model(key)
@@ -115,10 +152,12 @@ class Tenants:
 
     def _damage_child(self) -> Key:
         type = self._dice.choice(_CHILDREN)
-        keys = [key for key in self._server.all(type) if key not in (ANCHOR, STRANGER)]
+        keys = [key for key in self._server.all(type) if key.namespace != STRANGERS]
         if not keys:
-            return ANCHOR
+            return MODELS[0]
         key = self._dice.choice(keys)
+        if type == api.DESTINATION_RULES:
+            self.exposed.add(self._server.all(type)[key]["spec"]["host"])
         if type == api.ROUTES or self._dice.random() < 0.5:
             self._delete(type, key)
         else:
@@ -131,9 +170,14 @@ class Tenants:
         return self._dice.choice(list(self.accounts.values()))
 
     def _open_account(self, provider: Key) -> None:
-        name = f"{provider.name}-{next(self._serial)}"
+        serial = next(self._serial)
+        name = f"{provider.name}-{serial}"
         endpoint, secret = f"{name}.{provider.namespace}.example.com", Key(provider.namespace, name)
-        self.accounts[provider] = account = Account(provider, endpoint, secret)
+        port = 443
+        # Another port of a host that is or was in use, perhaps by this provider, belongs to another party.
+        if self.owners and self._dice.random() < 0.3:
+            endpoint, port = self._dice.choice(list(self.owners.values())).endpoint, 8000 + serial
+        self.accounts[provider] = account = Account(provider, endpoint, port, secret)
         self._issue_key(account)
         self._write_provider(account)
 
@@ -152,11 +196,14 @@ class Tenants:
         if key == LEGACY:
             spec = {"provider": "openai", "endpoint": account.endpoint, "targetModel": "old-target"}
             head = {"apiVersion": api.LEGACY_MODELS.api_version, "kind": api.LEGACY_MODELS.kind}
-            legacy = head | {"metadata": key._asdict(), "spec": spec | {"credentialRef": secret}}
+            metadata = key._asdict() | {"annotations": {"maas.opendatahub.io/port": str(account.port)}}
+            legacy = head | {"metadata": metadata, "spec": spec | {"credentialRef": secret}}
             self._apply(api.LEGACY_MODELS, legacy)
         else:
             spec = {"endpoint": account.endpoint, "auth": {"type": "apikey", "secretRef": secret}}
-            self._apply(api.PROVIDERS, manifests.provider(key.name, _VENDORS[FORMATS[key]], key[0], **spec))
+            provider = manifests.provider(key.name, _VENDORS[FORMATS[key]], key.namespace, **spec)
+            provider["metadata"]["annotations"] = {PORT_ANNOTATION: str(account.port)}
+            self._apply(api.PROVIDERS, provider)
 
     def _write_model(self, key: Key, everything: bool = False) -> None:
         providers = [provider for provider in FORMATS if provider.namespace == key.namespace]

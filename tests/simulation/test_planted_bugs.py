@@ -7,9 +7,12 @@ import attrs
 import pytest
 import trio
 
+from chaos.simulation import routing
 from chaos.simulation.evidence import Invariant
 from chaos.simulation.schedule import run_seed
-from payload_processor.controllers import routes, writer
+from payload_processor.controllers import mesh, routes, writer
+from payload_processor.controllers.children import service_name
+from payload_processor.controllers.hosts import Hosts
 from payload_processor.controllers.provider import ProviderController
 from payload_processor.extproc import stream
 from payload_processor.extproc.exchange import Leg
@@ -36,6 +39,21 @@ def bug(invariant, symptom, owner, name):
 @bug(Invariant.KEYS, "went to", routes, "_rules")
 def routes_let_an_unknown_destination_fall_through(original, kept, *given, **named):
     return [rule for rule in original(*given, **named) if rule.backend] or original(*given, **named)
+
+
+@bug(Invariant.KEYS, r"went to \S+\.example\.com", routes, "backend_name")
+def routes_use_a_service_that_an_edit_repoints(original, kept, target):
+    return service_name(target.provider.name)
+
+
+@bug(Invariant.KEYS, "went to the Service other/", routing, "is_stopped_by_guard")
+def the_gateway_has_no_key_guard(original, kept, request):
+    return False
+
+
+@bug(Invariant.KEYS, "without TLS", Hosts, "__getitem__")
+def a_provider_may_turn_off_tls_for_anothers_host(original, kept, hosts, name):
+    return original(hosts, name)._replace(tls=False, plain_rules=(), tls_until=0)
 
 
 @bug(Invariant.KEYS, "had published its withdrawal", ApiKeyInjection, "on_request")
@@ -92,6 +110,16 @@ def the_provider_controller_misses_changes_to_what_it_reads(original, kept, cont
     return ()
 
 
+@bug(Invariant.CONVERGENCE, "is Ready at port", mesh, "service_entry")
+def a_service_entry_has_one_of_its_hosts_ports(original, kept, key, host, ports, tls):
+    return original(key, host, {min(ports)}, tls=tls)
+
+
+@bug(Invariant.CONVERGENCE, "has the children", writer.Writer, "discard")
+async def outdated_children_stay(original, kept, *given):
+    pass
+
+
 @bug(Invariant.CONVERGENCE, "stage-. (has|sends)", Watcher, "_failed")
 def a_watcher_does_not_list_again_after_410(original, kept, watcher, error):
     pass
@@ -99,7 +127,7 @@ def a_watcher_does_not_list_again_after_410(original, kept, watcher, error):
 
 @bug(Invariant.CONVERGENCE, "writes came after convergence", writer, "status_after")
 def a_status_never_stays_the_same(original, kept, manifest, verdict, now):
-    restless = {"nonce": random.random()} if manifest["metadata"]["name"] == "anchor" else {}
+    restless = {"nonce": random.random()} if manifest["metadata"]["name"] == "solo" else {}
     return original(manifest, verdict, now) | restless
 
 
