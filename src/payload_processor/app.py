@@ -3,7 +3,6 @@
 serve
 ├── signals
 ├── allocator
-├── headroom
 ├── admin port ── metrics auth, connections
 ├── certificate reloader
 ├── span export
@@ -34,7 +33,7 @@ from payload_processor.extproc.events import PROCESS_METHOD
 from payload_processor.extproc.stream import Service
 from payload_processor.pipeline.accounting import Accounting
 from payload_processor.pipeline.chain import Chain
-from payload_processor.pipeline.headroom import keep_headroom
+from payload_processor.pipeline.headroom import Headroom, resident_gauge
 from payload_processor.pipeline.limits import Budget, Limits
 from payload_processor.pipeline.plugin import Plugin
 from payload_processor.pipeline.request import Request
@@ -120,7 +119,7 @@ async def serve(settings: Settings, environment: Mapping[str, str], chain: Chain
                     drain_seconds=settings.drain_timeout,
                     memory=service.budget,
                 )
-                await _serve_grpc(settings, service, options, ready, stop, root)
+                await _serve_grpc(settings, service, options, ready, stop)
             root.cancel_scope.cancel()
 
 
@@ -152,12 +151,7 @@ def _open_tracer(
 
 
 async def _serve_grpc(
-    settings: Settings,
-    service: Service,
-    options: ServerOptions,
-    ready: trio.Event,
-    stop: trio.Event,
-    root: trio.Nursery,
+    settings: Settings, service: Service, options: ServerOptions, ready: trio.Event, stop: trio.Event
 ) -> None:
     """The platform probes by TCP connect, so an open port has to mean ready."""
     engine = load_engine(settings.grpc_engine)
@@ -182,8 +176,7 @@ async def _serve_grpc(
     gc.collect()
     gc.freeze()
     if memory := settings.memory:
-        costs = settings.stream_bytes, settings.promised_bytes
-        await root.start(keep_headroom, service.budget, memory, *costs, name="headroom")
+        service.budget.stay_within(Headroom(memory, resident_gauge()))
     async with trio.open_nursery() as nursery:
         for name, port, methods, server_options in servers:
             nursery.start_soon(

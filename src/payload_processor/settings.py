@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from payload_processor.pipeline.limits import Limits, memory_to_reach
+from payload_processor.pipeline.limits import STREAM_BYTES, Limits
 from payload_processor.telemetry import logs
 from payload_processor.transport.engines import ENGINES, UNAVAILABLE
 
@@ -20,8 +20,6 @@ _TRUE, _FALSE = ("1", "t", "T", "true", "True", "TRUE"), ("0", "f", "F", "false"
 # The process itself, with room for the request in hand. What is left of a memory limit is shared out.
 _OWN_BYTES = 64 << 20
 _LEAST_BUFFERED_BYTES = 8 << 20
-# What an open, translated stream costs, measured. Streams get as much memory as bodies do.
-_STREAM_BYTES = {"nghttp2": 16 << 10, "grpclib": 32 << 10}
 # cgroup v1 writes "no limit" as a number near 2**63.
 _NO_LIMIT = 1 << 60
 _LIMITS = Limits()
@@ -167,22 +165,13 @@ class Settings:
     def memory(self) -> int | None:
         return self.memory_limit or memory_limit()
 
-    @property
-    def stream_bytes(self) -> int:
-        return _STREAM_BYTES[self.grpc_engine]
-
-    @property
-    def promised_bytes(self) -> int:
-        """What it takes to reach the limits given as flags. With none, enough to serve some requests."""
-        return memory_to_reach(self.max_buffered_bytes, self.max_streams * self.stream_bytes)
-
     def limits(self, memory: int | None = None) -> Limits:
         """`memory` stands in for the cgroup's limit."""
         given = {field.name: getattr(self, field.name) for field in attrs.fields(Limits)}
         budget = buffer_budget(memory or self.memory)
         derived = {
             "max_buffered_bytes": self.max_buffered_bytes or budget,
-            "max_streams": self.max_streams or min(budget // self.stream_bytes, _LIMITS.max_streams),
+            "max_streams": self.max_streams or min(budget // STREAM_BYTES, _LIMITS.max_streams),
         }
         return Limits(**given | derived)
 

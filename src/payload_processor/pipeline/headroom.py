@@ -1,49 +1,50 @@
-"""Keeps the budget's total at what the memory limit leaves, as the process's own needs change."""
+"""How much of the memory limit is left for requests, going by the memory that the process really has.
 
-import collections
+Counting bytes is not enough: the catalog grows, a stream keeps its last message, and what a burst has freed
+stays resident in holes that a large body cannot use.
+"""
+
+import ctypes
 import mmap
-from pathlib import Path
+import os
+import time
+from collections.abc import Callable
 
-import trio
-
-from payload_processor.pipeline.limits import Budget
-
-# A tenth of the limit is never given out: it covers the allocator's waste and the kernel's buffers.
+# A tenth of the limit is never given out: it covers what happens between two measurements.
 _HEADROOM_DIVISOR = 10
-_SAMPLE_SECONDS = 1
-# Longer than the allocator keeps what a burst has freed, so that this is not taken for growth.
-_SAMPLES = 12
+# However small the limit, a process that has just started has room for a body of 8 MiB.
+_LEAST_ROOM = 24 << 20
+# Giving holes back takes milliseconds, so a crowd that is being refused must not cause it each time.
+_TRIM_SECONDS = 0.25
 
 
-def resident_bytes() -> int:
-    """0 on a system that does not say."""
+def resident_gauge() -> Callable[[], int]:
+    """Gives a function that reads the resident bytes in microseconds, or 0 if the system does not say."""
     try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        statm = os.open("/proc/self/statm", os.O_RDONLY)
     except OSError:
-        return 0
+        return lambda: 0
+    return lambda: int(os.pread(statm, 64, 0).split()[1]) * mmap.PAGESIZE
 
 
-async def keep_headroom(
-    budget: Budget,
-    memory: int,
-    stream_bytes: int,
-    promised: int,
-    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
-) -> None:
-    """Runs until cancelled. However little of `memory` is left, the total is never below `promised`."""
+class Headroom:
+    def __init__(self, memory: int, resident: Callable[[], int]) -> None:
+        self._resident = resident
+        # What no request explains: at rest, and when last measured.
+        self._resting = self._own = resident()
+        self._ceiling = max(memory - memory // _HEADROOM_DIVISOR, self._resting + _LEAST_ROOM)
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        self._next_trim = 0.0
 
-    def share_out() -> None:
-        budget.limit_total(max(memory - memory // _HEADROOM_DIVISOR - own, promised), stream_bytes)
+    def total(self, held: int, arriving: int) -> int:
+        """What requests may have in all. They have `held` bytes, and any part of `arriving` more."""
+        resident = self._resident()
+        self._resting = min(self._resting, resident)
+        most = resident - held
+        self._own = max(min(self._own, most), most - arriving, self._resting)
+        return self._ceiling - self._own
 
-    # The code, the catalog and the caches. It cannot be read off while requests are in hand, but it is at
-    # least what they do not explain, and at most everything.
-    own = resident_bytes()
-    unexplained = collections.deque([own], maxlen=_SAMPLES)
-    share_out()
-    task_status.started()
-    while True:
-        await trio.sleep(_SAMPLE_SECONDS)
-        resident = resident_bytes()
-        unexplained.append(resident - budget.used())
-        own = min(max(own, min(unexplained)), resident)
-        share_out()
+    def make_room(self) -> None:
+        if self._trim and (now := time.monotonic()) >= self._next_trim:
+            self._next_trim = now + _TRIM_SECONDS
+            self._trim(ctypes.c_size_t(0))

@@ -5,6 +5,7 @@ import functools
 import attrs
 
 from payload_processor.formats.errors import Code, Refusal
+from payload_processor.pipeline.headroom import Headroom
 
 RETRY_SOON = {"retry-after": "1"}
 # What an ordinary stream keeps is bounded by --max-streams, so a full budget never ends one.
@@ -16,9 +17,12 @@ _RESERVE_DIVISOR = 8
 _WORKING_BYTES = 12 << 20
 # What large bodies leave of the total, for messages on their way in and for small requests.
 _SPARE_BYTES = 12 << 20
-_UNLIMITED = 1 << 60
-# So few streams fit in the headroom.
-_FEW_STREAMS = 64
+# What an open, translated stream costs, roughly.
+STREAM_BYTES = 16 << 10
+# So little fits in the headroom, which saves most requests any look at the memory.
+_FEW_STREAMS, _FEW_BYTES = 64, 1 << 20
+# The memory is measured again once this much has been asked for.
+_UNMEASURED_BYTES = 256 << 10
 
 
 @attrs.frozen(kw_only=True)
@@ -39,20 +43,10 @@ class Limits:
         return min(self.max_body_bytes, self.max_buffered_bytes)
 
 
-def memory_for(buffered: int) -> int:
-    """What holding so many bytes of bodies can cost."""
-    return buffered + min(buffered * 3 // 2, _WORKING_BYTES)
-
-
-def memory_to_reach(buffered: int, streams_cost: int) -> int:
-    """The total under which so many bytes of bodies and these streams are never refused."""
-    return buffered + streams_cost + _WORKING_BYTES + _SPARE_BYTES
-
-
 class Budget:
     """What all streams hold between them: one of the few shared objects that docs/architecture.md names.
 
-    Bytes and streams each have a limit. With what the gRPC engine holds, they also share one total.
+    Bytes and streams each have a limit. With what the gRPC engine holds, they must also fit in the memory.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -60,41 +54,50 @@ class Budget:
         self.streams = 0
         self.bytes = 0
         self._reserve = limits.max_buffered_bytes // _RESERVE_DIVISOR
-        self._in_engine = 0
-        # Below this and `ample_total`, anything fits, which saves most requests a call of `check`.
-        self.ample_bytes = limits.max_buffered_bytes - self._reserve
-        self.limit_total(_UNLIMITED, 0)
+        # Up to this, anything fits without a call of `check`.
+        self.ample_bytes = min(limits.max_buffered_bytes - self._reserve, _FEW_BYTES)
+        self._headroom: Headroom | None = None
+        self._in_engine = self._total = self._unmeasured = 0
 
-    def limit_total(self, total: int, stream_bytes: int) -> None:
-        self.total, self.stream_bytes = total, stream_bytes
-        self.ample_total = total - self._in_engine - _WORKING_BYTES - _SPARE_BYTES
-
-    def used(self, more: int = 0) -> int:
-        """How much of the total is taken, or would be with `more` bytes of bodies."""
-        return self.streams * self.stream_bytes + self._in_engine + memory_for(self.bytes + more)
+    def stay_within(self, headroom: Headroom) -> None:
+        self._headroom, self._total = headroom, headroom.total(0, 0)
 
     def check(self, size: int, own: int) -> None:
         """Refuse if a stream that holds `own` bytes cannot have `size` more."""
         # A body that has the budget nearly to itself may fill it.
         gives_way = own + size > _SMALL_BYTES and self.bytes - own > self._reserve
-        if self.bytes + size > (self.ample_bytes if gives_way else self.limits.max_buffered_bytes):
+        if self.bytes + size > self.limits.max_buffered_bytes - (self._reserve if gives_way else 0):
             message = "too many bytes are buffered (--max-buffered-bytes); try again shortly"
             raise Refusal(Code.ServiceUnavailable, message, RETRY_SOON, cause="buffer-full")
-        if self.used(size) > self.total - (_SPARE_BYTES if gives_way else 0):
+        if not self._fits(size, self.bytes + size, _SPARE_BYTES if gives_way else 0):
             raise _memory_full()
 
     def has_room(self, size: int) -> bool:
-        return self.used() + size <= self.total
+        """For bytes that are no part of a body."""
+        return self._fits(size, self.bytes, 0)
 
     def admit(self, size: int) -> None:
-        """Refuse a body that is about to arrive as one message, if there is no memory for it."""
-        if self.used(size) > self.total:
+        """Refuse a message that is about to arrive, if there is no memory for it."""
+        if not self._fits(size, self.bytes, 0):
             raise _memory_full()
 
     def count(self, change: int) -> None:
         """Count bytes that the engine holds."""
         self._in_engine += change
-        self.ample_total -= change
+
+    def _fits(self, size: int, bodies: int, spare: int) -> bool:
+        headroom = self._headroom
+        if headroom is None:
+            return True
+        held = self.streams * STREAM_BYTES + self.bytes
+        wanted = held + self._in_engine + size + min(bodies * 3 // 2, _WORKING_BYTES) + spare
+        self._unmeasured += size
+        if self._unmeasured > _UNMEASURED_BYTES or wanted > self._total:
+            self._unmeasured, self._total = 0, headroom.total(held, self._in_engine)
+            if wanted > self._total:
+                headroom.make_room()
+                self._total = headroom.total(held, self._in_engine)
+        return wanted <= self._total
 
 
 def _memory_full() -> Refusal:
@@ -105,21 +108,21 @@ def _memory_full() -> Refusal:
 class Holding:
     """One stream's share of the budget: bodies, which it takes and releases, and what else it keeps."""
 
-    __slots__ = ("_budget", "_bytes", "_kept", "_lasting")
+    __slots__ = ("_budget", "_bytes", "_kept", "_lasting", "_unwelcome")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._bytes = self._kept = 0
         self._lasting = -_UNCOUNTED_BYTES
-        # With no room for another stream nothing is free, so even a request without a body is refused.
-        if budget.streams > _FEW_STREAMS and not budget.has_room(budget.stream_bytes):
+        self._unwelcome = budget.streams > _FEW_STREAMS and not budget.has_room(STREAM_BYTES)
+        if self._unwelcome:
+            # Its headers then reach `keep`, which refuses it.
             self._lasting = 0
 
     def check(self, size: int) -> None:
         """Refuse if `size` more bytes would not fit now."""
         budget = self._budget
-        held = budget.bytes + size
-        if held > budget.ample_bytes or held + budget.streams * budget.stream_bytes > budget.ample_total:
+        if budget.bytes + size > budget.ample_bytes:
             budget.check(size, self._bytes + self._kept)
 
     def take(self, size: int) -> None:
@@ -145,6 +148,8 @@ class Holding:
         """Count what parsers hold now, in place of what they held before."""
         if not self._kept and self._lasting + size <= 0:
             return
+        if self._unwelcome:
+            raise _memory_full()
         growth = max(self._lasting + size, 0) - self._kept
         if growth > 0:
             self.check(growth)

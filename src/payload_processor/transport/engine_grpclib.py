@@ -49,6 +49,8 @@ _BYTES_PER_TURN = 256 << 10
 _CONNECTION_CREDIT = 1 << 20
 # A window cannot pass 2 GiB, so a longer message comes in steps of this size.
 _MOST_WANTED = 1 << 30
+# grpclib keeps a call's headers three times over, and needs only these.
+_NEEDED_HEADERS = frozenset({":method", ":path", "content-type", "te", "grpc-timeout"})
 _HIGHEST_STREAM_ID = (1 << 31) - 1
 _CONFIGURATION = Configuration(
     http2_connection_window_size=flow.CONNECTION_WINDOW, http2_stream_window_size=_BELIEVED_WINDOW
@@ -163,6 +165,7 @@ class _Calls(grpclib.protocol.AbstractHandler):
         self.last_stream_id = 0
         self._handlers = handlers
         self._dispatch = _DispatchServerEvents()
+        self._unheard = asyncio.Event()
         self._tasks: dict[grpclib.protocol.Stream, asyncio.Task[None]] = {}
 
     def accept(
@@ -183,6 +186,9 @@ class _Calls(grpclib.protocol.AbstractHandler):
             release_stream()
 
         self.last_stream_id = stream.id or 0
+        headers = [header for header in headers if header[0] in _NEEDED_HEADERS]
+        # Only a client waits for these, and each takes a kilobyte.
+        stream.headers_received = stream.trailers_received = self._unheard
         self._tasks[stream] = asyncio.create_task(
             grpclib.server.request_handler(
                 self._handlers, stream, headers, _Bytes(), None, self._dispatch, lambda: None

@@ -80,8 +80,7 @@ class Allowance:
                 # The peer fills the call's window meanwhile.
                 self._memory.count(counted := STREAM_WINDOW)
                 await granted.wait()
-            if length > self._total:
-                self._memory.admit(length - counted)
+            self._memory.admit(length - counted)
             self._memory.count(length - counted)
             counted = length
             with trio.move_on_after(self._seconds) as timer:
