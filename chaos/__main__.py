@@ -1,16 +1,43 @@
-"""`python -m chaos [simulation|real] [that part's arguments]`. Without a part, both run."""
+"""The simulation and the scenarios on real parts, side by side.
 
+`python -m chaos simulation` and `python -m chaos real` each run one part, and have their own --help.
+"""
+
+import contextlib
 import importlib
+import io
+import os
 import sys
+from functools import partial
+
+from chaos.real import new_parser, positive, run_scenarios
+from chaos.real.jobs import Job, Turn
+from chaos.real.verdict import require
 
 PARTS = ("simulation", "real")
+# The simulation has a mock clock, so it can make do with the CPU that real parts leave.
+_LOWEST_PRIORITY = 19
+
+
+def _simulate(seeds: int) -> str:
+    from chaos import simulation
+
+    os.nice(_LOWEST_PRIORITY)
+    with contextlib.redirect_stdout(io.StringIO()) as report:
+        status = simulation.main([f"--seeds={seeds}"])
+    require(status == 0, report.getvalue().rstrip())
+    return report.getvalue().rstrip()
 
 
 def main(argv: list[str]) -> int:
-    parts = PARTS
     if argv and argv[0] in PARTS:
-        parts, argv = (argv[0],), argv[1:]
-    return max([importlib.import_module(f"chaos.{part}").main(argv) for part in parts])
+        return importlib.import_module(f"chaos.{argv[0]}").main(argv[1:])
+    parser = new_parser("python -m chaos", __doc__)
+    parser.add_argument("--seeds", type=positive, default=10_000, help="for the simulation (default: 10000)")
+    arguments = parser.parse_args(argv)
+    return run_scenarios(
+        arguments, Job("simulation", "", partial(_simulate, arguments.seeds), Turn.THROUGHOUT)
+    )
 
 
 if __name__ == "__main__":

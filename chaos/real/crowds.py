@@ -21,19 +21,14 @@ from payload_processor.pipeline.limits import Limits
 from payload_processor.settings import Settings
 
 _UPLOADERS, _UPLOAD_BYTES = 16, 8_000_000
-_ORDINARY_STREAMS = {"nghttp2": 2000, "grpclib": 1000}
-# Left for the requests that run beside a full house.
-_SPARE_STREAMS = 24
+_ORDINARY_STREAMS = 2000
+MOST_STREAMS = Settings().limits(LIMIT_MIB << 20).max_streams
 # Opened this many at a time, as real streams are not all begun in the same instant.
-_WAVE = 100
-_STREAM_REQUEST = traffic.request_body(1000, stream=True)
+WAVE = 100
+STREAM_REQUEST = traffic.request_body(1000, stream=True)
 
 
-def _most_streams(engine):
-    return Settings(grpc_engine=engine).limits(LIMIT_MIB << 20).max_streams
-
-
-def _asks_for_retry(reply):
+def asks_for_retry(reply):
     return reply.status == 503 and "retry-after" in reply.headers
 
 
@@ -45,7 +40,7 @@ async def _upload_all(rig):
         request = requests[index % len(requests)]
         while not (reply := await rig.post(*request, chunked=index % 2 == 0)).ok:
             # Envoy may close on an unfinished upload before the client has read the refusal.
-            require(_asks_for_retry(reply) or not reply.status, f"an upload got {reply}")
+            require(asks_for_retry(reply) or not reply.status, f"an upload got {reply}")
             rig.pod.check_alive()
             refusals.append(reply)
             await asyncio.sleep(random.random())
@@ -60,7 +55,7 @@ async def _uploads(engine, stages):
         async with load.under_load(rig, [load.whole, load.translated]) as others:
             refusals = await _upload_all(rig)
         seconds, kept = time.monotonic() - start, await rig.pod.shrinks_to(resting)
-        require(any(map(_asks_for_retry, refusals)) or stages is BUFFERED, "the budget was never reached")
+        require(any(map(asks_for_retry, refusals)) or stages is BUFFERED, "the budget was never reached")
         return (
             f"all {_UPLOADERS} through in {seconds:.0f} s after {len(refusals)} refusals; peak "
             f"{rig.pod.peak_mib():.0f} MiB, {kept:.0f} MiB kept; beside them {others.check()}"
@@ -76,7 +71,7 @@ async def uploads_buffered(engine):
 
 
 async def _hold_streams(
-    rig, count, begin, path=traffic.CHAT_PATH, body=_STREAM_REQUEST, on_part=None, meanwhile=None
+    rig, count, begin, path=traffic.CHAT_PATH, body=STREAM_REQUEST, on_part=None, meanwhile=None
 ):
     """Open `count` streams, each begun by `await begin(connection)`, and end them once all have begun."""
     release, settled, replies = asyncio.Event(), set(), []
@@ -97,14 +92,14 @@ async def _hold_streams(
     async with asyncio.TaskGroup() as clients:
         for index in range(count):
             clients.create_task(client(index))
-            if (index + 1) % _WAVE == 0 or index + 1 == count:
+            if (index + 1) % WAVE == 0 or index + 1 == count:
                 await until(lambda wanted=index: len(settled) > wanted, "the streams have begun")
-        await (meanwhile(rig) if meanwhile else _until_quiet(rig.pod))
+        await (meanwhile(rig) if meanwhile else until_quiet(rig.pod))
         release.set()
     return replies
 
 
-async def _until_quiet(pod):
+async def until_quiet(pod):
     """Until the pod has worked off what Envoy and the kernel held for it."""
     spent = collections.deque(maxlen=10)
 
@@ -122,7 +117,7 @@ async def _first_token(connection):
 
 async def streams_and_uploads(engine):
     async with open_rig(engine, ALONE) as rig:
-        count = _most_streams(engine) - _SPARE_STREAMS
+        count = _ORDINARY_STREAMS
         replies = await _hold_streams(rig, count, _first_token, traffic.MESSAGES_PATH, meanwhile=_upload_all)
         require(all(reply.ok for reply in replies), "a stream failed")
         return f"{count:,} streams outlived {_UPLOADERS} uploads; peak {rig.pod.peak_mib():.0f} MiB"
@@ -132,14 +127,14 @@ async def streams(engine):
     """More translated streams than the default allows."""
     async with open_rig(engine, ALONE) as rig:
         resting = rig.pod.rss_mib()
-        replies = await _hold_streams(rig, _most_streams(engine) + _WAVE, _first_token, traffic.MESSAGES_PATH)
-        held, refused = sum(reply.ok for reply in replies), sum(map(_asks_for_retry, replies))
+        replies = await _hold_streams(rig, MOST_STREAMS + WAVE, _first_token, traffic.MESSAGES_PATH)
+        held, refused = sum(reply.ok for reply in replies), sum(map(asks_for_retry, replies))
         summary = (
             f"{held:,} held, {refused:,} refused; peak {rig.pod.peak_mib():.0f} MiB, "
             f"{(rig.pod.peak_mib() - resting) * 1024 / max(held, 1):.0f} KiB a stream"
         )
         require(refused and held + refused == len(replies), summary)
-        require(held >= _ORDINARY_STREAMS[engine], summary)
+        require(held >= _ORDINARY_STREAMS, summary)
     return summary
 
 
@@ -150,11 +145,11 @@ async def events(engine):
     zstd = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=23))
     responses = traffic.compact({"model": traffic.MODEL, "input": "hi", "stream": True})
     cases = {
-        "unfinished, passed on": (unfinished, "", traffic.CHAT_PATH, _STREAM_REQUEST),
-        "unfinished, translated": (unfinished, "", traffic.MESSAGES_PATH, _STREAM_REQUEST),
-        "zstd": (zstd.compress(words * 2)[:-1], "zstd", traffic.CHAT_PATH, _STREAM_REQUEST),
-        "br": (brotli.compress(words, quality=2, lgwin=24)[:-1], "br", traffic.CHAT_PATH, _STREAM_REQUEST),
-        "finished, translated": (unfinished + b'"}}]}\n\n', "", traffic.MESSAGES_PATH, _STREAM_REQUEST),
+        "unfinished, passed on": (unfinished, "", traffic.CHAT_PATH, STREAM_REQUEST),
+        "unfinished, translated": (unfinished, "", traffic.MESSAGES_PATH, STREAM_REQUEST),
+        "zstd": (zstd.compress(words * 2)[:-1], "zstd", traffic.CHAT_PATH, STREAM_REQUEST),
+        "br": (brotli.compress(words, quality=2, lgwin=24)[:-1], "br", traffic.CHAT_PATH, STREAM_REQUEST),
+        "finished, translated": (unfinished + b'"}}]}\n\n', "", traffic.MESSAGES_PATH, STREAM_REQUEST),
         "folded": (words, "", traffic.MESSAGES_PATH, traffic.request_body(1000)),
         "repeated at the end": (words[: len(words) // 2], "", "/v1/responses", responses),
     }
@@ -194,8 +189,8 @@ async def _slow_readers(rig, count, event, beside):
         headers = stack.enter_context(rig.provider.script(flood))
         for _ in range(count):
             connection = await stack.enter_async_context(wire.connected(rig.port))
-            await connection.post(len(_STREAM_REQUEST), headers)
-            await connection.write(_STREAM_REQUEST)
+            await connection.post(len(STREAM_REQUEST), headers)
+            await connection.write(STREAM_REQUEST)
         await until(held_back, "the providers are held back")
         await beside()
     return sent[-1]
@@ -234,15 +229,24 @@ async def stalled_uploads(engine, count=200):
     return f"{statuses[408]} got 408, {statuses[503]} got 503; peak {peak:.0f} MiB; {others.check()}"
 
 
+@contextlib.contextmanager
+def unread_pipe():
+    unread, written = os.pipe()
+    with open(unread, "rb"), open(written, "wb"):
+        yield written
+
+
+async def fill_log_queue(rig):
+    async with load.under_load(rig, [load.whole] * 10 + [load.stream]) as others:
+        await until(lambda: rig.pod.metric("ipp_log_lines_dropped_total"), "the log queue is full")
+        await others.progress(500)
+    return others.check()
+
+
 async def blocked_stderr(engine):
-    unread, stderr = os.pipe()
-    with open(unread, "rb"), open(stderr, "wb"):  # noqa: ASYNC230 - nothing is read or written here
+    with unread_pipe() as stderr:
         async with open_rig(engine, ALONE, flags=["--v=4"], stderr=stderr) as rig:
-            async with load.under_load(rig, [load.whole] * 10 + [load.stream]) as others:
-                await until(lambda: rig.pod.metric("ipp_log_lines_dropped_total"), "the log queue is full")
-                await others.progress(500)
-            peak = rig.pod.peak_mib()
-    return f"{others.check()}; peak {peak:.0f} MiB"
+            return f"{await fill_log_queue(rig)}; peak {rig.pod.peak_mib():.0f} MiB"
 
 
 async def hostile_bodies(engine):

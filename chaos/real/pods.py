@@ -6,40 +6,24 @@ import functools
 import json
 import os
 import re
-import secrets
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.cgroups import POD_MIB, memory_group
 from benchmarks.processes import Process
 from chaos.real.verdict import require, until
 from chaos.real.wire import get
 from payload_processor.demo.processes import LOOPBACK, reserved_port
 
-LIMIT_MIB = 128
+LIMIT_MIB = POD_MIB
 # What may stay resident after a burst: code that it imported, and free space beside live objects.
 _MOST_KEPT_MIB = 10
-_JOIN = 'echo $$ > "$0/cgroup.procs" && exec "$@"'
-
-
-@contextlib.contextmanager
-def _memory_group():
-    """A new cgroup (v1) inside our own. Raises OSError where there can be none."""
-    own = re.search(r":memory:/(.*)", Path("/proc/self/cgroup").read_text())
-    if not own:
-        raise FileNotFoundError("no cgroup v1 memory controller")
-    group = Path("/sys/fs/cgroup/memory", own[1], f"payload-processor-{secrets.token_hex(4)}")
-    group.mkdir()
-    try:
-        (group / "memory.limit_in_bytes").write_text(str(LIMIT_MIB << 20))
-        yield group
-    finally:
-        group.rmdir()
 
 
 @functools.cache
 def has_cgroups():
-    with contextlib.suppress(OSError), _memory_group():
+    with contextlib.suppress(OSError), memory_group(LIMIT_MIB):
         return True
     return False
 
@@ -58,7 +42,7 @@ class Pod:
         ]
         command += ["--metrics-endpoint-auth=false", f"--config-text={json.dumps(config)}"]
         if has_cgroups():
-            command = ["sh", "-c", _JOIN, stack.enter_context(_memory_group()), *command]
+            command = [*stack.enter_context(memory_group(LIMIT_MIB)), *command]
         else:
             command.append(f"--memory-limit={LIMIT_MIB}Mi")
         with self.log.open("wb") as log:
