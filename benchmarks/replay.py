@@ -63,7 +63,8 @@ def _turns():
     """What Envoy writes each time that it has heard our answers."""
     request = [
         _message(request_headers=_headers(_HEAD), protocol_config=_DUPLEX),
-        _message(request_body={"body": _BODY, "end_of_stream": True}),
+        _message(request_body={"body": _BODY}),
+        _message(request_body={"end_of_stream": True}),
     ]
     response = [
         _message(response_headers=_headers({":status": "200", **_JSON})),
@@ -77,9 +78,7 @@ def _turns():
         opening = [HeadersFrame(call, encode(_CALL), flags=["END_HEADERS"]) for call in calls]
         yield opening + [DataFrame(call, data) for call in calls for data in request]
         yield [DataFrame(call, data) for call in calls for data in response]
-        yield [DataFrame(call, flags=["END_STREAM"]) for call in calls] + [
-            RstStreamFrame(call) for call in calls
-        ]
+        yield [RstStreamFrame(call) for call in calls]
 
 
 async def count_bytecodes(job, counts):
@@ -97,7 +96,9 @@ async def count_bytecodes(job, counts):
         open_service(chain, source, chain.needs - {Kind.ROUTE}, context.limits, snapshots) as service,
         trio.open_nursery() as nursery,
     ):
-        methods = {PROCESS_METHOD: Method(codec_upb.decode, codec_upb.encode, service.handle)}
+        methods = {
+            PROCESS_METHOD: Method(codec_upb.decode, codec_upb.encode, service.handle, ends_with_input=True)
+        }
         nursery.start_soon(engine_nghttp2.serve, listeners, methods, ServerOptions(), trio.Event())
         with socket.create_connection(listeners[0].socket.getsockname()) as envoy:
             envoy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

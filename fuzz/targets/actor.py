@@ -59,11 +59,11 @@ def _response_headers(message: ProcessingResponse) -> list:
     return [*passed_on.set_headers, *message.immediate_response.headers.set_headers]
 
 
-class _Checked:
+class _Checked(Call):
     """Stands between the scripted Envoy and the service, to see every reply."""
 
     async def handle(self, call: Call[events.Event, events.Reply]) -> None:
-        self.has_message, self.receive, self._send = call.has_message, call.receive, call.send
+        self.receive, self._send = call.receive, call.send
         await _service().handle(self)
 
     async def send(self, reply: events.Reply) -> None:
@@ -164,13 +164,10 @@ EXCHANGE = Target(
 )
 
 
-class _Script:
+class _Script(Call):
     def __init__(self, script: list[events.Event]) -> None:
         self._script = iter(script)
         self._answered = False
-
-    def has_message(self) -> bool:
-        return False
 
     async def receive(self) -> events.Event | None:
         # Envoy ends the stream at an immediate response.

@@ -180,6 +180,10 @@ def check_codecs(data: bytes) -> None:
     if not all(header.key for side in sides for header in side.headers.headers):
         # No HTTP codec gives Envoy a header without a name.
         return
+    if not any(side.headers.headers for side in sides):
+        # The shortcut for small messages must see a chunk as protobuf does, however it is written.
+        with contextlib.suppress(GrpcError):
+            assert codec_upb.decode(data) == codec_upb._decode_whole(data)
     message.DiscardUnknownFields()
     written, outcomes = message.SerializeToString(), []
     for codec in (codec_upb, codec_betterproto):

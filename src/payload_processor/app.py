@@ -162,7 +162,14 @@ async def _serve_grpc(
     else:
         from payload_processor.extproc import codec_upb as upb
 
-        method = Method(upb.decode, upb.encode, service.handle, upb.decode_in_place, upb.encode_in_pieces)
+        method = Method(
+            upb.decode,
+            upb.encode,
+            service.handle,
+            upb.decode_in_place,
+            upb.encode_in_pieces,
+            ends_with_input=True,
+        )
     servers = (
         (
             "health",
@@ -175,6 +182,8 @@ async def _serve_grpc(
     # What start-up made lives for good, so the collector need not look at it again.
     gc.collect()
     gc.freeze()
+    # Requests make no cycles. At the default of 700, a few dozen in flight would start a collection.
+    gc.set_threshold(5000)
     if memory := settings.memory:
         service.budget.stay_within(Headroom(memory, resident_gauge()))
     async with trio.open_nursery() as nursery:

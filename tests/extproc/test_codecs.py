@@ -19,6 +19,13 @@ def decode(codec, **fields):
     return codec.decode(envoy.ProcessingRequest(**fields).SerializeToString())
 
 
+def outcome(decoder, data):
+    try:
+        return decoder(data)
+    except GrpcError as error:
+        return error.status
+
+
 def assert_subset(mine, theirs):
     for field in mine.fields:
         other = theirs.fields_by_name[field.name]
@@ -162,9 +169,36 @@ def test_a_refusal_becomes_an_immediate_response(codec):
 def test_decoding_in_place_gives_the_same_event(codec, field, after, end):
     first = {field: {"body": bytes(range(256)) * 100, "end_of_stream": end}}
     data = b"".join(envoy.ProcessingRequest(**fields).SerializeToString() for fields in (first, after))
-    assert codec.decode_in_place(bytearray(data)) == codec.decode(data)
+    # betterproto refuses two kinds of request in one message, which Envoy never writes.
+    assert outcome(codec.decode_in_place, bytearray(data)) == outcome(codec.decode, data)
     with pytest.raises(GrpcError):
         codec.decode_in_place(bytearray(data[:1000]))
+
+
+@pytest.mark.parametrize("kind", ["request_body", "response_body", "request_headers", "response_headers"])
+@pytest.mark.parametrize("end", [False, True])
+def test_cutting_a_small_message_around_its_content_gives_what_parsing_it_gives(kind, end):
+    def message(size):
+        headers = {"headers": {"headers": [{"key": "a", "raw_value": b"v" * size}]}}
+        content = {"body": b"\n" * size} if kind.endswith("body") else headers
+        return envoy.ProcessingRequest(**{kind: content | {"end_of_stream": end}}).SerializeToString()
+
+    others = [
+        {},
+        {"metadata_context": {}},
+        {"protocol_config": {"request_body_mode": "BUFFERED"}},
+        {"attributes": {"a long name, past any usual tail": {}}},
+        {"request_body": {"body": b"the body"}},
+        {"response_body": {"end_of_stream": True}},
+        {"request_trailers": {}},
+    ]
+    tails = [envoy.ProcessingRequest(**fields).SerializeToString() for fields in others] + [message(1)]
+    # Where a length takes one more byte.
+    for size in [*range(4), *range(112, 132), *range(16_368, 16_388)]:
+        for tail in tails:
+            whole = message(size) + tail
+            for data in (whole, whole[:-1], whole[:-3]):
+                assert outcome(codec_upb.decode, data) == outcome(codec_upb._decode_whole, data), data[-40:]
 
 
 @pytest.mark.parametrize("side", Side)

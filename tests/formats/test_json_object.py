@@ -50,6 +50,12 @@ def test_exactly_the_objects_with_a_repeated_key_are_refused_by_its_name(pairs, 
     assert str(refused.value) in {f'duplicate key "{key}"' for key in keys if keys.count(key) > 1}
 
 
+@pytest.mark.parametrize("text", [b'{"":0,"":0}', b'{"a":0,"":0,"b":1,"":1}', b'{"\\u00e9":0,"\xc3\xa9":0}'])
+def test_the_shortest_repeated_member_is_noticed(text):
+    with pytest.raises(JsonError, match="duplicate key"):
+        JsonObject(text)
+
+
 def test_a_lone_surrogate_survives_an_edit_beside_it():
     edited = JsonObject(rb'{"a":"\ud83d \\ud83d \ud83d\ude00","model":"m"}')
     edited.set("model", "n")

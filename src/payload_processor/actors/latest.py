@@ -13,7 +13,7 @@ class Latest(Generic[T]):
 
     def __init__(self, initial: T) -> None:
         self._value = initial
-        self._slots: list[tuple[trio.MemorySendChannel[T], trio.MemoryReceiveChannel[T]]] = []
+        self._slots: list[tuple[trio.MemorySendChannel[T], LatestReceiver[T]]] = []
 
     @property
     def last_sent(self) -> T:
@@ -22,29 +22,33 @@ class Latest(Generic[T]):
 
     def subscribe(self) -> "LatestReceiver[T]":
         """A receiving end that starts at the value last sent. It lasts as long as this sender."""
-        slot = trio.open_memory_channel[T](1)
-        self._slots.append(slot)
-        return LatestReceiver(slot[1], self._value)
+        send, receive = trio.open_memory_channel[T](1)
+        receiver = LatestReceiver(receive, self._value)
+        self._slots.append((send, receiver))
+        return receiver
 
     def send(self, value: T) -> None:
         self._value = value
-        for send, receive in self._slots:
+        for send, receiver in self._slots:
             with contextlib.suppress(trio.WouldBlock):
-                receive.receive_nowait()
+                receiver._channel.receive_nowait()
             send.send_nowait(value)
+            receiver._rung = True
 
 
 class LatestReceiver(Generic[T]):
     def __init__(self, channel: trio.MemoryReceiveChannel[T], value: T) -> None:
         self._channel = channel
         self._value = value
+        # Set by each send. Every request asks for the value, and asking an empty channel costs an exception.
+        self._rung = False
 
     def current(self) -> T:
         """The latest value, without a trip through the scheduler."""
-        try:  # noqa: SIM105 (this runs for each request, and `suppress` costs more)
-            self._value = self._channel.receive_nowait()
-        except trio.WouldBlock:
-            pass
+        if self._rung:
+            self._rung = False
+            with contextlib.suppress(trio.WouldBlock):
+                self._value = self._channel.receive_nowait()
         return self._value
 
     async def changed(self) -> T:

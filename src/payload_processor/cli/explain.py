@@ -23,6 +23,7 @@ from payload_processor.pipeline.request import Request
 from payload_processor.settings import Settings, StartupError
 from payload_processor.sources import files
 from payload_processor.telemetry import logs
+from payload_processor.transport.interface import Call
 
 _DESCRIPTION = """\
 Run one request through a config and show what each plugin changes. Keys and prompts are masked, no outside
@@ -71,7 +72,7 @@ def _read_body(argument: str) -> bytes:
     return os.fsencode(argument)
 
 
-class _OneRequest:
+class _OneRequest(Call[events.Event, events.Reply]):
     """Stands in for Envoy."""
 
     def __init__(self, headers: dict[str, str], body: bytes) -> None:
@@ -79,9 +80,6 @@ class _OneRequest:
         if body:
             self._events.append(events.Chunk(events.Side.REQUEST, body, True))
         self.refusal: events.ImmediateReply | None = None
-
-    def has_message(self) -> bool:
-        return True
 
     async def receive(self) -> events.Event | None:
         return self._events.pop(0) if self._events else None

@@ -3,14 +3,15 @@
 import functools
 import struct
 from collections.abc import Iterable
-from typing import cast
 
 from google.protobuf.message import DecodeError
 
-from payload_processor.extproc import events
-from payload_processor.extproc.events import Event, Mutation, Reply, Side
+from payload_processor.extproc import events, huge_bodies
+from payload_processor.extproc.events import Chunk, Event, Headers, Mutation, Reply, Side, StreamedReply
 from payload_processor.extproc.generated import ext_proc_pb2 as wire
-from payload_processor.transport.interface import GrpcError, Pieces, Status
+from payload_processor.extproc.proto_fields import field, field_start
+from payload_processor.formats.usage import Counts
+from payload_processor.transport.interface import GrpcError, Status
 
 # Looked up once: reading an enum member costs as much as the rest of a chunk's decoding.
 _REQUEST, _RESPONSE = Side.REQUEST, Side.RESPONSE
@@ -18,17 +19,68 @@ _MODES = {(a, b): events.Modes(a, b) for a in events.BodyMode for b in events.Bo
 _OVERWRITE = wire.HeaderValueOption(append_action=wire.OVERWRITE_IF_EXISTS_OR_ADD).SerializeToString()
 _KEEP_EMPTY = wire.HeaderValueOption(keep_empty_value=True).SerializeToString()
 _CLEAR_ROUTE_CACHE = wire.CommonResponse(clear_route_cache=True).SerializeToString()
-_DOUBLE = struct.Struct("<d")
-# Envoy writes fields in order of number, so a message of headers starts with one of these tags.
-_HEADERS_TAGS = {b"\x12": _REQUEST, b"\x1a": _RESPONSE}
+_pack_double = struct.Struct("<d").pack
 _BODY_TAGS = b"\x22\x2a"
 _BODY_MARK = b"the body"
+_MARKED_HEADERS = wire.HeaderMap(
+    headers=[{"key": "the headers", "raw_value": _BODY_MARK}]
+).SerializeToString()
+# Envoy ends each body with an empty chunk, and may add an empty `metadata_context` to any message.
+_EMPTY_ENDS = {
+    start + b"\x02\x10\x01" + context: events.Chunk(side, b"", True)
+    for start, side in ((b"\x22", _REQUEST), (b"\x2a", _RESPONSE))
+    for context in (b"", b"\x42\x00")
+}
+# What follows the content is the same in most messages, unless it is longer than this.
+_USUAL_TAIL_BYTES = 24
 _END_OF_STREAM = wire.StreamedBodyResponse(end_of_stream=True).SerializeToString()
+_UNCHANGED_RESPONSE = wire.ProcessingResponse(response_headers={}).SerializeToString()
+_read_columns = wire.ColumnsMap.FromString
 
 
 def decode(data: bytes) -> Event:
-    if (side := _HEADERS_TAGS.get(data[:1])) and (headers := _usual_headers(side, data)):
-        return headers
+    """Each field that protobuf hands to Python is costly, so a small message is cut around its content.
+
+    Envoy writes a tag and a length, then the same for the chunk's bytes or the headers, which are field 1.
+    """
+    if len(data) <= 6:
+        return _EMPTY_ENDS.get(data) or _decode_whole(data)
+    tag, a, b, c, d, e = data[:6]
+    if a < 0x80 and b == 0x0A and c < 0x80:
+        start, stop, end = 4, 4 + c, 2 + a
+    elif b < 0x80 <= a and c == 0x0A and e < 0x80 <= d:
+        start, stop, end = 6, d + e * 0x80 - 122, a + b * 0x80 - 125
+    else:
+        return _decode_whole(data)
+    if not stop <= end <= len(data):
+        return _decode_whole(data)
+    tail = data[stop:]
+    marked = (_usual_marked if len(tail) <= _USUAL_TAIL_BYTES else _marked)(tag, end - stop, tail)
+    if type(marked) is Chunk:
+        return Chunk(marked.side, data[start:stop], marked.end)
+    if type(marked) is Headers and (values := _usual_headers(data[start:stop])):
+        return Headers(marked.side, values, marked.end, marked.modes, stop)
+    return _decode_whole(data)
+
+
+def _marked(tag: int, inside: int, tail: bytes) -> Event | None:
+    """The message with a mark for its content. None if the tail replaces the content or adds to it.
+
+    The first `inside` bytes of the tail belong to the chunk or the headers, and the rest to the message.
+    """
+    if tag not in b"\x12\x1a\x22\x2a" or _BODY_MARK in tail:
+        return None
+    mark = field(1, _BODY_MARK if tag in _BODY_TAGS else _MARKED_HEADERS)
+    event = _decode_whole(field(tag >> 3, mark + tail[:inside]) + tail[inside:])
+    if type(event) is Headers:
+        return event if event.headers == {"the headers": _BODY_MARK.decode()} else None
+    return event if type(event) is Chunk and event.data == _BODY_MARK else None
+
+
+_usual_marked = functools.lru_cache(maxsize=64)(_marked)
+
+
+def _decode_whole(data: bytes) -> Event:
     try:
         message = wire.ProcessingRequest.FromString(data)
     except DecodeError:
@@ -36,10 +88,10 @@ def decode(data: bytes) -> Event:
     match message.WhichOneof("request"):
         case "response_body":
             body = message.response_body
-            return events.Chunk(_RESPONSE, body.body, body.end_of_stream)
+            return Chunk(_RESPONSE, body.body, body.end_of_stream)
         case "request_body":
             body = message.request_body
-            return events.Chunk(_REQUEST, body.body, body.end_of_stream)
+            return Chunk(_REQUEST, body.body, body.end_of_stream)
         case "request_headers":
             return _headers(_REQUEST, message.request_headers, message)
         case "response_headers":
@@ -51,51 +103,21 @@ def decode(data: bytes) -> Event:
     return events.Unknown()
 
 
-def decode_in_place(data: bytearray) -> Event:
-    """`decode` for a huge message. protobuf would copy its body twice, so it is given all but the body."""
-    outer = _field_at(data, 0) if data[0] in _BODY_TAGS else None
-    inner = _field_at(data, outer[0]) if outer and data[outer[0] : outer[0] + 1] == b"\x0a" else None
-    if outer and inner and inner[1] <= outer[1] <= len(data):
-        # A mark stands in for the body. It is lost if a later field replaces the body or the whole chunk.
-        marked = _field(1, _BODY_MARK) + data[inner[1] : outer[1]]
-        event = decode(_field(data[0] >> 3, marked) + data[outer[1] :])
-        if type(event) is events.Chunk and event.data == _BODY_MARK and data.find(_BODY_MARK, inner[1]) < 0:
-            del data[inner[1] :], data[: inner[0]]
-            # Only an upload can use a bytearray: a response's parsers take bytes.
-            body = cast(bytes, data) if event.side is _REQUEST else bytes(data)
-            return events.Chunk(event.side, body, event.end)
-    return decode(bytes(data))
-
-
-def _field_at(data: bytearray, tag: int) -> tuple[int, int] | None:
-    """Where the content of a length-delimited field with a one-byte tag starts and ends."""
-    length = 0
-    for index, byte in enumerate(data[tag + 1 : tag + 6]):
-        length |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return tag + index + 2, tag + index + 2 + length
-    return None
-
-
-def _usual_headers(side: Side, data: bytes) -> events.Headers | None:
+def _usual_headers(header_map: bytes) -> dict[str, str] | None:
     """Cheaper than `_headers`. None if a value is empty or not UTF-8, or a name is not lower case."""
     try:
-        message = wire.ColumnsRequest.FromString(data)
+        columns = _read_columns(header_map).headers
     except DecodeError:
         return None
-    headers = message.request_headers if side is _REQUEST else message.response_headers
-    columns = headers.headers.headers
     names, values = columns.key[:], columns.raw_value[:]
     spelling = "".join(names)
     if len(names) != len(values) or spelling != spelling.lower():
         return None
-    found = dict(zip(names, values, strict=True))
-    if len(found) < len(names):
-        found = events.header_values(list(zip(names, values, strict=True)))
-    return events.Headers(side, found, headers.end_of_stream, _modes(message))
+    found = dict(zip(names, values))  # noqa: B905 (the keyword costs more than the check above)
+    return found if len(found) == len(names) else events.header_values(list(zip(names, values, strict=True)))
 
 
-def _modes(message: wire.ProcessingRequest | wire.ColumnsRequest) -> events.Modes | None:
+def _modes(message: wire.ProcessingRequest) -> events.Modes | None:
     if not message.HasField("protocol_config"):
         return None
     config = message.protocol_config
@@ -105,23 +127,25 @@ def _modes(message: wire.ProcessingRequest | wire.ColumnsRequest) -> events.Mode
     return modes
 
 
-def _headers(side: Side, headers: wire.HttpHeaders, message: wire.ProcessingRequest) -> events.Headers:
+def _headers(side: Side, headers: wire.HttpHeaders, message: wire.ProcessingRequest) -> Headers:
     pairs = [
         (header.key.lower(), header.raw_value.decode("utf-8", "surrogateescape") or header.value)
         # A slice is a list made in C. Iterating the container itself ends by raising IndexError.
         for header in headers.headers.headers[:]
     ]
-    return events.Headers(side, events.header_values(pairs), headers.end_of_stream, _modes(message))
+    return Headers(side, events.header_values(pairs), headers.end_of_stream, _modes(message))
 
 
 def encode(reply: Reply) -> bytes:
-    if type(reply) is events.StreamedReply:
+    if type(reply) is StreamedReply:
         # Every body byte passes here, so the piece goes between parts that are already encoded.
         encoded = _before_piece(reply.side is _REQUEST, len(reply.data), reply.end) + reply.data
         if reply.end:
             encoded += _END_OF_STREAM
         return encoded + _encoded_metadata(reply.metadata) if reply.metadata else encoded
     if type(reply) is events.HeadersReply:
+        if reply.mutation is events.NO_CHANGE and reply.side is _RESPONSE:
+            return _UNCHANGED_RESPONSE
         return _headers_reply(reply.side is _REQUEST, reply.mutation)
     message = wire.ProcessingResponse()
     metadata = None
@@ -145,53 +169,36 @@ def encode(reply: Reply) -> bytes:
     return encoded + _encoded_metadata(metadata) if metadata else encoded
 
 
-def encode_in_pieces(reply: Reply) -> Pieces | None:
-    if type(reply) is not events.BodyReply or not reply.rest:
-        return None
-    pieces = (reply.data or b"", *reply.rest)
-    size, before = sum(map(len, pieces)), b""
-    # Outwards: body, body_mutation, response, then request_body or response_body.
-    for number in (1, 3, 1, 3 if reply.side is _REQUEST else 4):
-        before = _field_start(number, len(before) + size) + before
-    return encode(events.BodyReply(reply.side, None, reply.mutation)) + before, *pieces
-
-
 @functools.lru_cache(maxsize=1024)
 def _before_piece(request: bool, size: int, end: bool) -> bytes:
     """The tags and lengths that precede `size` bytes of `streamed_response.body`."""
-    before = _field_start(1, size)
+    before = field_start(1, size)
     size += len(_END_OF_STREAM) if end else 0
     # Outwards: streamed_response, body_mutation, response, then request_body or response_body.
     for number in (3, 3, 1, 3 if request else 4):
-        before = _field_start(number, len(before) + size) + before
+        before = field_start(number, len(before) + size) + before
     return before
-
-
-@functools.lru_cache(maxsize=1024)
-def _field_start(number: int, length: int) -> bytes:
-    """A length-delimited field's tag, then its length as a varint."""
-    start = bytearray([number << 3 | 2])
-    while length > 0x7F:
-        start.append(length & 0x7F | 0x80)
-        length >>= 7
-    start.append(length)
-    return bytes(start)
-
-
-def _field(number: int, content: bytes) -> bytes:
-    return _field_start(number, len(content)) + content
 
 
 def _headers_reply(request: bool, mutation: Mutation) -> bytes:
     """Every request has two of these, and building them as messages costs three times as much."""
-    common = _common_response(mutation)
-    encoded = _field(1 if request else 2, _field(1, common) if common else b"")
+    changes = _header_mutation(mutation.set, mutation.remove)
+    encoded = _before_changes(request, len(changes), mutation.clear_route_cache) + changes
     return encoded + _encoded_metadata(mutation.metadata) if mutation.metadata else encoded
+
+
+@functools.lru_cache(maxsize=1024)
+def _before_changes(request: bool, size: int, clear_route_cache: bool) -> bytes:
+    """A reply to headers, up to the `size` bytes of its `response.header_mutation`."""
+    before = (_CLEAR_ROUTE_CACHE if clear_route_cache else b"") + (field_start(2, size) if size else b"")
+    if before:
+        before = field_start(1, len(before) + size) + before
+    return field_start(1 if request else 2, len(before) + size) + before
 
 
 def _common_response(mutation: Mutation) -> bytes:
     changes = (
-        _field(2, _header_mutation(mutation.set, mutation.remove)) if mutation.set or mutation.remove else b""
+        field(2, _header_mutation(mutation.set, mutation.remove)) if mutation.set or mutation.remove else b""
     )
     return changes + _CLEAR_ROUTE_CACHE if mutation.clear_route_cache else changes
 
@@ -202,25 +209,25 @@ def _header_mutation(changed: Iterable[tuple[str, str]], removed: Iterable[str])
         raw = value.encode("utf-8", "surrogateescape")
         encoded += _before_value(name, len(raw)) + raw
     for name in removed:
-        encoded += _field(2, name.encode(errors="replace"))
+        encoded += field(2, name.encode(errors="replace"))
     return encoded
 
 
 @functools.lru_cache(maxsize=1024)
 def _before_value(name: str, size: int) -> bytes:
     """One of `set_headers`, up to the `size` bytes of its `header.raw_value`, which are never cached."""
-    header = _field(1, name.encode(errors="replace")) + _field_start(3, size)
-    option = _OVERWRITE + (b"" if size else _KEEP_EMPTY) + _field_start(1, len(header) + size) + header
-    return _field_start(1, len(option) + size) + option
+    header = field(1, name.encode(errors="replace")) + field_start(3, size)
+    option = _OVERWRITE + (b"" if size else _KEEP_EMPTY) + field_start(1, len(header) + size) + header
+    return field_start(1, len(option) + size) + option
 
 
 def _encoded_metadata(metadata: events.Metadata) -> bytes:
     """Bytes to append to a reply: protobuf reads two messages in a row as one with the fields of both."""
     encoded = b""
     for namespace, values in metadata.items():
-        if set(map(type, values.values())) == {int}:
+        if type(values) is Counts:
             # Token counts end every response.
-            encoded += _numbers_template(namespace, tuple(values)) % tuple(map(_DOUBLE.pack, values.values()))
+            encoded += _numbers_template(namespace, *values) % (*map(_pack_double, values.values()),)
         else:
             message = wire.ProcessingResponse()
             message.dynamic_metadata.update({namespace: dict(values)})
@@ -229,10 +236,14 @@ def _encoded_metadata(metadata: events.Metadata) -> bytes:
 
 
 @functools.lru_cache(maxsize=16)
-def _numbers_template(namespace: str, names: tuple[str, ...]) -> bytes:
+def _numbers_template(namespace: str, *names: str) -> bytes:
     """One namespace of `dynamic_metadata`, with `%b` in the place of each number's eight bytes."""
-    hole = b"\xff" * _DOUBLE.size  # No text or length has these bytes.
+    hole = b"\xff" * 8  # No text or length has these bytes.
     number = b"\x11" + hole  # `Value.number_value`
-    fields = b"".join(_field(1, _field(1, name.encode()) + _field(2, number)) for name in names)
-    entry = _field(1, namespace.encode()) + _field(2, _field(5, fields))
-    return _field(8, _field(1, entry)).replace(b"%", b"%%").replace(hole, b"%b")
+    fields = b"".join(field(1, field(1, name.encode()) + field(2, number)) for name in names)
+    entry = field(1, namespace.encode()) + field(2, field(5, fields))
+    return field(8, field(1, entry)).replace(b"%", b"%%").replace(hole, b"%b")
+
+
+decode_in_place = functools.partial(huge_bodies.decode_in_place, decode)
+encode_in_pieces = functools.partial(huge_bodies.encode_in_pieces, encode)

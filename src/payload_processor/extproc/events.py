@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from payload_processor.catalog.targets import MODEL_HEADER
 
@@ -47,6 +48,14 @@ class Headers(Struct, frozen=True, gc=False):
     headers: dict[str, str]
     end: bool
     modes: Modes | None = None
+    # About how many bytes the headers take, if that is known without counting. No part of their value.
+    size: int = 0
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Headers and astuple(self)[:-1] == astuple(other)[:-1]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def header_values(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:

@@ -11,6 +11,8 @@ The rules, by body mode:
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from payload_processor.extproc.events import (
     NO_CHANGE,
     BodyMode,
@@ -31,41 +33,41 @@ from payload_processor.formats.errors import Code, Refusal
 
 # Envoy's recommended ceiling for a streamed piece is 64 KiB; the original sends this much.
 PIECE_BYTES = 62_000
+# Replies with no more of a body than this are sent together, without a pause between them.
+SMALL_BYTES = 16 << 10
 # A whole body up to this size is cheaper to join than to send in pieces.
 _JOINED_BYTES = 256 << 10
 
 # Looked up once: reading an enum's member costs as much as a call.
-_NONE, _BUFFERED, _DUPLEX = BodyMode.NONE, BodyMode.BUFFERED, BodyMode.FULL_DUPLEX_STREAMED
+_NONE, _BUFFERED = BodyMode.NONE, BodyMode.BUFFERED
 
 Message: TypeAlias = Headers | Chunk | Trailers
 
 
-class Leg:
-    __slots__ = ("_headers_answered", "_message", "_output", "duplex", "ended", "mode", "side")
-
-    def __init__(self, side: Side, mode: BodyMode) -> None:
-        self.side = side
-        self.mode = mode
-        self.duplex = mode is _DUPLEX
-        # No more of the body will come.
-        self.ended = False
-        self._headers_answered = False
-        self._message: Message | None = None
-        self._output: list[Bytes] = []
+class Leg(Struct, gc=False):
+    side: Side
+    mode: BodyMode
+    duplex: bool
+    # No more of the body will come.
+    ended: bool = False
+    _headers_answered: bool = False
+    _message: Message | None = None
+    _output: list[Bytes] = []
 
     def receive(self, message: Message) -> bool:
         """Note the message to be answered. False for a chunk after the end, which gets no answer."""
-        if type(message) is Chunk:
-            if self.ended:
-                return False
-            self.ended = message.end or self.mode is _BUFFERED
-        elif type(message) is Headers:
+        if type(message) is Headers:
             self.ended = message.end or self.mode is _NONE
         else:
-            self.ended = True
-        if self._message is None and type(message) is not Headers:
-            # Envoy skipped the headers, so it expects no answer to them.
-            self._headers_answered = True
+            if type(message) is not Chunk:
+                self.ended = True
+            elif self.ended:
+                return False
+            else:
+                self.ended = message.end or self.mode is _BUFFERED
+            if self._message is None:
+                # Envoy skipped the headers, so it expects no answer to them.
+                self._headers_answered = True
         self._message = message
         return True
 

@@ -5,6 +5,7 @@ from typing import cast
 
 from payload_processor.extproc import events
 from payload_processor.extproc.events import Event, Reply, Side
+from payload_processor.extproc.proto_fields import field, field_start
 from payload_processor.transport.interface import Pieces
 
 # The tags of `request_body` and `response_body`, and of `body` inside either.
@@ -18,8 +19,8 @@ def decode_in_place(decode: Callable[[bytes], Event], data: bytearray) -> Event:
     inner = _field_at(data, outer[0]) if outer and data[outer[0] : outer[0] + 1] == _BODY_TAG else None
     if outer and inner and inner[1] <= outer[1] <= len(data):
         # A mark stands in for the body. It is lost if a later field replaces the body or the whole chunk.
-        marked = _field(1, _BODY_MARK) + data[inner[1] : outer[1]]
-        event = decode(_field(data[0] >> 3, marked) + data[outer[1] :])
+        marked = field(1, _BODY_MARK) + data[inner[1] : outer[1]]
+        event = decode(field(data[0] >> 3, marked) + data[outer[1] :])
         if type(event) is events.Chunk and event.data == _BODY_MARK and data.find(_BODY_MARK, inner[1]) < 0:
             del data[inner[1] :], data[: inner[0]]
             # Only an upload can use a bytearray: a response's parsers take bytes.
@@ -36,7 +37,7 @@ def encode_in_pieces(encode: Callable[[Reply], bytes], reply: Reply) -> Pieces |
     size, before = sum(map(len, pieces)), b""
     # Outwards: body, body_mutation, response, then request_body or response_body.
     for number in (1, 3, 1, 3 if reply.side is Side.REQUEST else 4):
-        before = _field_start(number, len(before) + size) + before
+        before = field_start(number, len(before) + size) + before
     return encode(events.BodyReply(reply.side, None, reply.mutation)) + before, *pieces
 
 
@@ -48,17 +49,3 @@ def _field_at(data: bytearray, tag: int) -> tuple[int, int] | None:
         if byte < 0x80:
             return tag + index + 2, tag + index + 2 + length
     return None
-
-
-def _field_start(number: int, length: int) -> bytes:
-    """A length-delimited field's tag, then its length as a varint."""
-    start = bytearray([number << 3 | 2])
-    while length > 0x7F:
-        start.append(length & 0x7F | 0x80)
-        length >>= 7
-    start.append(length)
-    return bytes(start)
-
-
-def _field(number: int, content: bytes) -> bytes:
-    return _field_start(number, len(content)) + content

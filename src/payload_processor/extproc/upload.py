@@ -3,21 +3,20 @@
 from payload_processor.catalog.targets import LENGTH_HEADER
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.pipeline.body import too_large
-from payload_processor.pipeline.headers import Headers
 from payload_processor.pipeline.limits import Holding, Limits
 
 
 class Upload:
     __slots__ = ("_data", "_declared", "_holding", "_limit")
 
-    def __init__(self, headers: Headers, last_stage: bool, limits: Limits, holding: Holding) -> None:
+    def __init__(self, headers: dict[str, str], last_stage: bool, limits: Limits, holding: Holding) -> None:
         """Refuses at once if the declared length is already too much."""
         self._limit = limits.largest_body
         self._holding = holding
         self._data: bytes | bytearray = b""
-        declared = headers.get("content-length") or (headers.get(LENGTH_HEADER) if last_stage else "")
+        declared = headers.get("content-length") or (last_stage and headers.get(LENGTH_HEADER)) or ""
         self._declared = (
-            int(declared) if declared.isascii() and declared.isdigit() and len(declared) < 20 else None
+            int(declared) if declared.isdigit() and declared.isascii() and len(declared) < 20 else None
         )
         if self._declared:
             if self._declared > self._limit:
@@ -35,7 +34,7 @@ class Upload:
         self._holding.take(len(chunk))
         if not self._data:
             self._data = chunk
-        elif chunk:
+        else:
             if isinstance(self._data, bytes):
                 self._data = bytearray(self._data)
             self._data += chunk

@@ -15,8 +15,9 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 
 # No API has nearly this many, and each costs far more memory than its bytes.
 MAX_MEMBERS = 10_000
+_LEAST_MEMBER_BYTES = len('"":0,')
 # A body this small cannot have too many members, so it takes the faster decoder.
-_SMALL_BYTES = MAX_MEMBERS * len('"":0,')
+_SMALL_BYTES = MAX_MEMBERS * _LEAST_MEMBER_BYTES
 
 _OPENING = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*\{")
 _KEY = rb'\s*("[^"\\]*+(?:\\.[^"\\]*+)*+")\s*:\s*'
@@ -28,6 +29,7 @@ _ESCAPE = re.compile(rb"\\(?:\\|%b\\%b|(%b|%b))" % (_HIGH, _LOW, _HIGH, _LOW))
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_text_or_flag = msgspec.json.Decoder(str | bool | None).decode
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
@@ -37,16 +39,14 @@ class JsonError(ValueError):
 
 
 def opens_object(data: bytes | bytearray) -> bool:
-    return _OPENING.match(data) is not None
+    return data[:1] == b"{" or _OPENING.match(data) is not None
 
 
 class _CountedKey(str):
     """Not `str` itself, so that msgspec calls a hook for each key."""
 
 
-def _split(data: Bytes) -> dict[str, msgspec.Raw]:
-    if len(data) <= _SMALL_BYTES:
-        return _members(data)
+def _split_large(data: Bytes) -> dict[str, msgspec.Raw]:
     count = itertools.count(1)
 
     def counted(_: type, key: str) -> _CountedKey:
@@ -77,22 +77,34 @@ def _value(name: str, raw: msgspec.Raw | None) -> Any:
 class JsonObject:
     """Raises JsonError for anything but one JSON object with distinct top-level keys."""
 
-    __slots__ = ("_data", "_edits", "_members", "_opening", "_spans")
+    __slots__ = ("_data", "_edits", "_members", "_spans")
 
     def __init__(self, data: bytes | bytearray) -> None:
         self._data = data
+        # The new text of each member that was set, and None for one that was removed.
         self._edits: dict[str, bytes | None] = {}
-        opening = _OPENING.match(data)
-        if opening is None:
-            raise JsonError("the body is not a JSON object")
-        self._opening = opening.end()
+        # Offsets of each member: the end of the one before, its key, its value, its end.
+        self._spans: dict[str, tuple[int, int, int, int]] = {}
+        text: Bytes = data
+        if data[:1] != b"{":
+            if not _OPENING.match(data):
+                raise JsonError("the body is not a JSON object")
+            text = memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data
+        split = _members if len(data) <= _SMALL_BYTES else _split_large
         try:
             try:
-                self._read(data)
+                self._members = members = split(text)
             except msgspec.DecodeError:
                 if not _SURROGATE.search(data):
                     raise
-                self._read(_without_lone_surrogates(data))
+                mended = _without_lone_surrogates(data)
+                self._members = split(memoryview(mended)[len(data) - len(text) :])
+                self._locate(mended)
+                return
+            # Written without spaces, as SDKs do, it has no room for a member that msgspec did not give us.
+            least = len("".join(members)) + sum(map(len, members.values())) + 4 * len(members) + 1
+            if len(data) >= least + _LEAST_MEMBER_BYTES:
+                self._locate(data)
         except msgspec.DecodeError as error:
             raise JsonError(str(error)) from None
         except UnicodeDecodeError:
@@ -100,12 +112,9 @@ class JsonObject:
         except RecursionError:
             raise JsonError("JSON is nested too deeply") from None
 
-    def _read(self, data: bytes | bytearray) -> None:
+    def _locate(self, data: bytes | bytearray) -> None:
         """Find each member's place. msgspec keeps only the last of equal keys, which shows as a mismatch."""
-        self._members = _split(memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data)
-        # Offsets of each member: the end of the one before, its key, its value, its end.
-        self._spans: dict[str, tuple[int, int, int, int]] = {}
-        position, pattern = self._opening, _FIRST_KEY
+        position, pattern = data.index(b"{") + 1, _FIRST_KEY
         for name, raw in self._members.items():
             key = pattern.match(data, position)
             if key is None or not data.startswith(raw, key.end()):
@@ -148,7 +157,10 @@ class JsonObject:
     def scalar(self, name: str) -> str | int | float | bool | None:
         """None for a list or an object, which could be huge and is not built."""
         raw = self.raw(name) if self._edits else self._members.get(name)
-        value: str | float | None = None if raw is None or memoryview(raw)[0] in b"[{" else _value(name, raw)
+        try:
+            value: str | float | None = None if raw is None else _text_or_flag(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            value = None if memoryview(raw or b"")[0] in b"[{" else _value(name, raw)
         return value
 
     def set(self, name: str, value: Any) -> None:
@@ -164,16 +176,18 @@ class JsonObject:
         """The edited object, mostly as views of the original bytes."""
         if not self._edits:
             return [self._data]
-        view = memoryview(self._data)
+        if not self._spans:
+            self._locate(self._data)
+        view, opening = memoryview(self._data), self._data.index(b"{") + 1
         pieces: list[Bytes] = []
-        copied, end, any_kept = 0, self._opening, False
+        copied, end, any_kept = 0, opening, False
         for name, (start, key, value, end) in self._spans.items():
             edit = self._edits.get(name, b"")
             if edit is None:
                 pieces.append(view[copied:start])
                 copied = end
                 continue
-            if not any_kept and start > self._opening:
+            if not any_kept and start > opening:
                 # Those before it were removed, so its comma goes too.
                 copied = key
             any_kept = True

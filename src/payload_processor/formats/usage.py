@@ -6,6 +6,12 @@ from msgspec import Struct
 MOST_TOKENS = 1 << 40
 
 
+class Counts(dict[str, int]):
+    """Named counts. An encoder that sees this class need not look at each value's."""
+
+    __slots__ = ()
+
+
 class Usage(Struct, frozen=True, gc=False):
     # Every prompt token, those read from and written to a cache included.
     input: int = 0

@@ -104,7 +104,8 @@ class UsageReader:
             except _UNREADABLE:
                 self._large = MemberPicker(_MEMBERS)
                 self._large.feed(self._small)
-        self._finish_large()
+        if self._large:
+            self._finish_large()
         return self.usage, self._error
 
     def _feed_whole(self, data: bytes) -> None:
@@ -181,13 +182,12 @@ class UsageReader:
         prompt = count("prompt_tokens") or count("input_tokens", 0) + read + written
         output, total = count("completion_tokens") or count("output_tokens", 0), count("total_tokens", 0)
         prompt = prompt or max(total - output, 0)
+        # Some providers leave reasoning out of the output count, but not out of the total.
+        if total - prompt > output:
+            output = total - prompt
+        cached, written = read or count("cached_tokens", 0), written or count("cache_write_tokens", 0)
         return Usage(
-            input=prompt,
-            # Some providers leave reasoning out of the output count, but not out of the total.
-            output=max(output, total - prompt),
-            cached=read or count("cached_tokens", 0),
-            cache_write=written or count("cache_write_tokens", 0),
-            reasoning=count("reasoning_tokens") or count("thinking_tokens", 0),
+            prompt, output, cached, written, count("reasoning_tokens") or count("thinking_tokens", 0)
         )
 
 

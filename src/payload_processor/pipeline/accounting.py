@@ -6,7 +6,7 @@ The `gen_ai_*` series and the metadata have Envoy AI Gateway's names, so that it
 from collections import OrderedDict
 from typing import Any
 
-from payload_processor.formats.usage import Usage
+from payload_processor.formats.usage import Counts, Usage
 from payload_processor.pipeline.gen_ai import OTHER, operation_of, provider_of
 from payload_processor.pipeline.request import Outcome, Request
 from payload_processor.telemetry import metrics
@@ -90,12 +90,12 @@ _TTFT = metrics.compact_histogram(
 def usage_metadata(usage: Usage | None) -> dict[str, dict[str, Any]] | None:
     if usage is None:
         return None
-    counts = {
-        "llm_input_token": usage.input,
-        "llm_cached_input_token": usage.cached,
-        "llm_output_token": usage.output,
-        "llm_total_token": usage.total,
-    }
+    counts = Counts(
+        llm_input_token=usage.input,
+        llm_cached_input_token=usage.cached,
+        llm_output_token=usage.output,
+        llm_total_token=usage.input + usage.output,
+    )
     return {METADATA_NAMESPACE: counts}
 
 
@@ -103,26 +103,30 @@ def usage_metadata(usage: Usage | None) -> dict[str, dict[str, Any]] | None:
 _Key = tuple[str, str, str, str]
 
 
-class _LabelSet:
+# A family, then the values of the labels that only it has.
+_Name = tuple[CompactHistogram, *tuple[str, ...]]
+_FIRST_CHUNK: _Name = (_TTFT,)
+_SUCCEEDED: _Name = (_DURATION, "")
+_FAILED: _Name = (_DURATION, "_OTHER")
+
+
+class _LabelSet(dict[_Name, Series]):
     """The series of one set of labels, each looked up once."""
 
-    __slots__ = ("_labels", "_series", "used")
+    __slots__ = ("_labels", "used")
 
     def __init__(self, key: _Key) -> None:
         self._labels = *key, key[-1]
-        self._series: dict[tuple[CompactHistogram, tuple[str, ...]], Series] = {}
         self.used = 0.0
 
-    def observe(self, family: CompactHistogram, value: float, *labels: str) -> None:
-        series = self._series.get((family, labels))
-        if series is None:
-            shared = self._labels[-1:] if family is _TTFT else self._labels
-            series = self._series[family, labels] = family.hold(*shared, *labels)
-        series.observe(value)
+    def __missing__(self, name: _Name) -> Series:
+        family, *own = name
+        self[name] = family.hold(*self._labels[-1:] if family is _TTFT else self._labels, *own)
+        return self[name]
 
     def release(self) -> None:
-        for (family, _), series in self._series.items():
-            family.release(series)
+        for name, series in self.items():
+            name[0].release(series)
 
 
 class _Pool:
@@ -132,7 +136,7 @@ class _Pool:
         self._limit = limit
         self._sets: OrderedDict[_Key, _LabelSet] = OrderedDict()
 
-    def find(self, key: _Key, now: float, *, admit: bool = True) -> _LabelSet | None:
+    def find(self, key: _Key, now: float, admit: bool = True) -> _LabelSet | None:
         found = self._sets.get(key)
         if found is not None:
             self._sets.move_to_end(key)
@@ -170,22 +174,26 @@ class Accounting:
     def _labels_for(self, request: Request, now: float, served: bool) -> _LabelSet:
         operation, provider = operation_of(request), provider_of(request)
         if names := _configured_names(request):
-            found = self._configured.find((operation, provider, *names), now) or self._any_operation.find(
-                (OTHER, provider, *names), now
-            )
+            found = self._configured.find((operation, provider, *names), now)
+            if found is None:
+                found = self._any_operation.find((OTHER, provider, *names), now)
         else:
-            key = operation, provider, request.client_model, request.model
-            found = self._unlisted.find(key, now, admit=served)
-        found = found or self._rest.get(operation)
-        return found or self._rest.setdefault(operation, _LabelSet((operation, OTHER, OTHER, OTHER)))
+            found = self._unlisted.find(
+                (operation, provider, request.client_model, request.model), now, served
+            )
+        if found is None:
+            found = self._rest.get(operation)
+        if found is None:
+            found = self._rest[operation] = _LabelSet((operation, OTHER, OTHER, OTHER))
+        return found
 
     def _record(self, request: Request, outcome: Outcome) -> None:
         status, usage, first = outcome.status, outcome.usage, outcome.first_chunk
         if status is None:
             return
-        labels = self._labels_for(request, request.started, served=status < 400 and usage is not None)
+        labels = self._labels_for(request, request.started, status < 400 and usage is not None)
         if first is not None:
-            labels.observe(_TTFT, first)
+            labels[_FIRST_CHUNK].observe(first)
         if not (request.client_format or usage):
             return
         if outcome.failure:
@@ -193,14 +201,14 @@ class Accounting:
             metrics.ERRORS.labels("upstream-reply", str(status)).inc()
         partial = bool(outcome.failure) or not outcome.complete
         failed = partial or status >= 400 or outcome.refusal is not None
-        labels.observe(_DURATION, outcome.duration, "_OTHER" if failed else "")
+        labels[_FAILED if failed else _SUCCEEDED].observe(outcome.duration)
         # Chat tells its counts last. A stream left before then is still counted, with zeros.
         if usage or (partial and status < 400):
             _observe_tokens(labels, usage or _NOTHING_KNOWN, "true" if partial else "")
         if outcome.streamed and first is not None and status < 400:
-            labels.observe(_FIRST_TOKEN, first)
+            labels[_FIRST_TOKEN,].observe(first)
             if usage and usage.output > 1 and not failed:
-                labels.observe(_PER_TOKEN, (outcome.duration - first) / (usage.output - 1))
+                labels[_PER_TOKEN,].observe((outcome.duration - first) / (usage.output - 1))
 
 
 def _configured_names(request: Request) -> tuple[str, str] | None:
@@ -214,11 +222,11 @@ def _configured_names(request: Request) -> tuple[str, str] | None:
 
 
 def _observe_tokens(labels: _LabelSet, usage: Usage, partial: str) -> None:
-    labels.observe(_TOKENS, usage.input, "input", partial)
-    labels.observe(_TOKENS, usage.output, "output", partial)
+    labels[_TOKENS, "input", partial].observe(usage.input)
+    labels[_TOKENS, "output", partial].observe(usage.output)
     if usage.cached:
-        labels.observe(_TOKENS, usage.cached, "cached_input", partial)
+        labels[_TOKENS, "cached_input", partial].observe(usage.cached)
     if usage.cache_write:
-        labels.observe(_TOKENS, usage.cache_write, "cache_creation_input", partial)
+        labels[_TOKENS, "cache_creation_input", partial].observe(usage.cache_write)
     if usage.reasoning:
-        labels.observe(_TOKENS, usage.reasoning, "reasoning", partial)
+        labels[_TOKENS, "reasoning", partial].observe(usage.reasoning)

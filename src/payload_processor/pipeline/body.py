@@ -1,5 +1,6 @@
 """A body as plugins see it: named fields, whether it is JSON or a form, and none if it is anything else."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 _WIDE_JSON = re.compile(rb"(?:\xff\xfe|(?:\0\0)?\xfe\xff)[\0\s]*\{|\0[\0\s]*\{\0|\s\0[\0\s]*\{\0|\{\0")
 # `model` and `stream` are decoded for every request, which can take four times their size.
 _SETTING_BYTES = 64 << 10
+# Go's servers match keys in any case, so they could serve a model that we did not route by.
+_MISSPELT = frozenset(map("".join, itertools.product("mM", "oO", "dD", "eE", "lL"))) - {"model"}
 _NO_VALUE = re.compile(rb"\s*+(?:null\s*+)?")
 
 
@@ -129,8 +132,7 @@ def read_request_body(
     """Decompress and recognise a body. On an inference path, what looks like JSON must be JSON."""
     if not data:
         return Body()
-    encoding, content_type = headers.get("content-encoding"), headers.get("content-type")
-    if encoding and not is_identity(encoding):
+    if (encoding := headers.get("content-encoding")) and not is_identity(encoding):
         # Both forms are held, and what the budget could never hold is not worth a retry.
         limit = min(limits.max_body_bytes, limits.max_buffered_bytes - len(data))
         inflated = _inflate(data, encoding, limit, holding)
@@ -139,14 +141,18 @@ def read_request_body(
         if inflated is None and not opens_object(data):
             return Body((data,))
         data = data if inflated is None else inflated
-    media_type = content_type.partition(";")[0].strip().lower()
-    claims_json = media_type == "application/json" or media_type.endswith("+json")
+    fault = None
     if opens_object(data):
         try:
-            return Body(fields=_read_json(data, limits))
+            return Body((), _read_json(data, limits))
         except JsonError as error:
-            if claims_json or inference:
-                raise _bad(error) from None
+            fault = str(error)
+    content_type = headers.get("content-type")
+    media_type = content_type.partition(";")[0].strip().lower()
+    claims_json = media_type == "application/json" or media_type.endswith("+json")
+    if fault is not None:
+        if claims_json or inference:
+            raise _bad(fault)
     elif (claims_json or inference) and _WIDE_JSON.match(data):
         raise _bad("JSON must be UTF-8")
     elif claims_json and not _NO_VALUE.fullmatch(data):
@@ -162,10 +168,8 @@ def _read_json(data: bytes | bytearray, limits: Limits) -> JsonObject:
         for name in ("model", "stream"):
             if len(fields.raw(name) or b"") > _SETTING_BYTES:
                 raise _bad(f'the value of "{name}" is longer than {_SETTING_BYTES} bytes')
-    for name in fields:
-        # Go's servers match keys in any case, so they could serve a model that we did not route by.
-        if name != "model" and len(name) == 5 and name.lower() == "model":
-            raise _bad(f'key "{name}" must be spelt "model"')
+    if not _MISSPELT.isdisjoint(fields):
+        raise _bad(f'key "{next(name for name in fields if name in _MISSPELT)}" must be spelt "model"')
     return fields
 
 

@@ -37,7 +37,7 @@ class Headers:
 
     def set(self, name: str, value: str) -> None:
         """Replace the header. Refuses the request with 400 if `value` cannot be a header's."""
-        if not is_header_text(value):
+        if not (value.isprintable() and len(value) <= MAX_VALUE_CHARACTERS) and not is_header_text(value):
             fault = (
                 "control characters" if _CONTROL.search(value) else f"over {MAX_VALUE_CHARACTERS} characters"
             )
@@ -62,11 +62,8 @@ class Headers:
 
     def take_changes(self) -> tuple[list[tuple[str, str]], list[str]]:
         """What was set and what was removed since the last call. For the server, not for plugins."""
-        changed, removed = [], []
-        for name, pair in self._changes.items():
-            if pair:
-                changed.append(pair)
-            else:
-                removed.append(name)
-        self._changes.clear()
-        return changed, removed
+        changes, self._changes = self._changes, {}
+        changed = [*filter(None, changes.values())]
+        if len(changed) == len(changes):
+            return changed, []
+        return changed, [name for name, pair in changes.items() if pair is None]

@@ -11,40 +11,66 @@ from payload_processor.formats.json_object import Bytes
 from payload_processor.formats.usage import Usage
 from payload_processor.formats.usage_reader import UpstreamError, UsageReader
 from payload_processor.pipeline.body import read_response_body
-from payload_processor.pipeline.chain import Profile
+from payload_processor.pipeline.chain import Profile, Step
+from payload_processor.pipeline.headers import Headers
 from payload_processor.pipeline.limits import Holding, Limits
-from payload_processor.pipeline.request import NO_BODY, Request, Response
+from payload_processor.pipeline.plugin import ResponsePlugin
+from payload_processor.pipeline.request import NO_BODY, STREAM_TYPES, Request, Response, status_of
 
 # Takes bytes for the client, and whether more follow from the same chunk.
 Emit: TypeAlias = Callable[[Bytes, bool], Awaitable[None]]
 
 
 class Reply:
+    __slots__ = (
+        "_compressed",
+        "_decoder",
+        "_filter",
+        "_filter_holds",
+        "_held",
+        "_held_by_filter",
+        "_holding",
+        "_limits",
+        "_profile",
+        "_request",
+        "_told",
+        "_whole",
+        "buffers",
+        "error",
+        "holds_headers",
+        "plain",
+        "reader",
+        "response",
+        "retry_after",
+        "rewrites",
+        "status",
+        "streamed",
+        "usage",
+    )
+
     def __init__(
-        self, request: Request, profile: Profile, response: Response, limits: Limits, holding: Holding
+        self, request: Request, profile: Profile, headers: dict[str, str], limits: Limits, holding: Holding
     ) -> None:
         self._request, self._profile, self._limits, self._holding = request, profile, limits, holding
-        self.response = response
+        self.response = Response(Headers(headers))
         # As the upstream sent them: a filter may change the headers.
-        self.status = response.status
-        self.retry_after = response.headers.get("retry-after")
-        self.streamed = response.is_stream
-        encoding = response.headers.get("content-encoding")
-        self._compressed = bool(encoding) and not is_identity(encoding)
+        self.status = status_of(headers.get(":status", ""))
+        self.retry_after = headers.get("retry-after", "")
+        self.streamed = headers.get("content-type", "").lower().startswith(STREAM_TYPES)
+        self._compressed = "content-encoding" in headers and not is_identity(headers["content-encoding"])
         # None if the encoding is unknown, or once the data has turned out corrupt.
-        self._decoder = decoder_for(encoding) if self._compressed else IDENTITY
+        self._decoder = decoder_for(headers["content-encoding"]) if self._compressed else IDENTITY
         self._filter = request.reply_filter
-        self._filter_holds = False
         self._whole = profile.whole
-        if self.streamed:
-            self._whole = tuple(step for step in profile.whole if step.plugin.holds_streams)
-        self._reader = None
+        if self._whole and self.streamed:
+            self._whole = _holding_streams(self._whole)
+        self.reader = None
         if (request.client_format or request.client_model) and (self._filter is None or self.status >= 400):
-            self._reader = UsageReader(stream=self.streamed, max_event_bytes=limits.max_event_bytes)
-        self._held = bytearray()
-        self._held_by_filter = 0
+            self.reader = UsageReader(stream=self.streamed, max_event_bytes=limits.max_event_bytes)
         # If false, the body goes on untouched and `observe` takes the place of `rewrite`.
         self.rewrites = bool(self._filter or self._whole or profile.chunks)
+        # All that a chunk needs is to be fed to `reader` as it is.
+        self.plain = not (self.rewrites or self._compressed)
         # Whether the headers may still change.
         self.holds_headers = False
         # Whether nothing is sent until the body has ended.
@@ -54,6 +80,7 @@ class Reply:
         self.error: UpstreamError | None = None
 
     async def start(self, has_body: bool) -> None:
+        """Needed if the body is rewritten, or if the request or a plugin adds to the headers."""
         request, response = self._request, self.response
         for name, value in request.response_headers.items():
             response.headers.set(name, value)
@@ -62,17 +89,13 @@ class Reply:
         if not has_body:
             self._whole, self._profile, self.rewrites = (), Profile(), self._filter is not None
         if self.rewrites:
+            self._held, self._held_by_filter = bytearray(), 0
             response.headers.remove("content-length")
             if self._decoder or self._filter:
                 response.headers.remove("content-encoding")
             self._filter_holds = self._filter is not None and self._filter.start(response)
             self.buffers = self._filter_holds or bool(self._whole)
             self.holds_headers = self.buffers or bool(self._profile.chunks)
-
-    @property
-    def plain_reader(self) -> Callable[[bytes], bool] | None:
-        """All that a chunk needs, if it needs no more than to be read as it is."""
-        return None if self.rewrites or self._compressed or not self._reader else self._reader.feed
 
     @property
     def failure(self) -> str:
@@ -83,35 +106,35 @@ class Reply:
     def count_kept(self) -> int:
         """Charge the budget for what the decoder, the reader and the filter keep between chunks."""
         kept = self._decoder.held_bytes if self._decoder else 0
-        kept += self._reader.held_bytes if self._reader else 0
+        kept += self.reader.held_bytes if self.reader else 0
         kept += self._filter.held_bytes if self._filter else 0
         self._holding.keep(kept)
         return kept
 
     def settle(self) -> None:
         """Take `usage` and `error` from what has been seen. Nothing more is read after this."""
-        if self._reader:
-            self.usage, self.error = self._reader.finish()
-            self._reader = None
+        if self.reader:
+            self.usage, self.error = self.reader.finish()
+            self.reader = None
         if self._filter:
             self.usage = self._filter.usage
 
     def new_usage(self) -> Usage | None:
         """The counts so far, if they have changed since the last call."""
-        source = self._filter or self._reader
+        source = self._filter or self.reader
         usage, told = source.usage if source else None, self._told
         self._told = usage
         return None if usage == told else usage
 
     async def observe(self, data: bytes) -> None:
-        if self._reader is None:
+        if self.reader is None:
             return
         if self._compressed:
             for _ in self._decoded(data):
                 self.count_kept()
                 await trio.lowlevel.checkpoint()
         else:
-            self._reader.feed(data)
+            self.reader.feed(data)
             self.count_kept()
 
     async def rewrite(self, data: bytes, last: bool, emit: Emit) -> None:
@@ -146,8 +169,8 @@ class Reply:
     def _decoded(self, data: bytes) -> Iterator[bytes]:
         try:
             for piece in self._decoder.feed(data) if self._decoder else ():
-                if self._reader:
-                    self._reader.feed(piece)
+                if self.reader:
+                    self.reader.feed(piece)
                 yield piece
         except CorruptData:
             self._decoder = None
@@ -191,6 +214,10 @@ class Reply:
             await step.run(self._request, step.plugin.on_response(self._request, self.response))
         body, self.response.body = self.response.body, NO_BODY
         return list(body.pieces())
+
+
+def _holding_streams(steps: tuple[Step[ResponsePlugin], ...]) -> tuple[Step[ResponsePlugin], ...]:
+    return tuple(step for step in steps if step.plugin.holds_streams)
 
 
 def _bad_reply(message: str) -> Refusal:

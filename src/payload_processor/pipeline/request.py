@@ -20,6 +20,13 @@ from payload_processor.telemetry.logs import Logger
 T = TypeVar("T")
 
 NO_BODY = Body()
+STREAM_TYPES = ("text/event-stream", "application/vnd.amazon.eventstream")
+
+
+def status_of(text: str) -> int:
+    if text == "200":
+        return 200
+    return int(text) if len(text) == 3 and text.isascii() and text.isdigit() else 0
 
 
 class Response:
@@ -32,14 +39,12 @@ class Response:
 
     @property
     def status(self) -> int:
-        status = self.headers.get(":status")
-        return int(status) if len(status) == 3 and status.isascii() and status.isdigit() else 0
+        return status_of(self.headers.get(":status"))
 
     @property
     def is_stream(self) -> bool:
         """Whether the body is a stream of events, by its `content-type`."""
-        content_type = self.headers.get("content-type").lower()
-        return content_type.startswith(("text/event-stream", "application/vnd.amazon.eventstream"))
+        return self.headers.get("content-type").lower().startswith(STREAM_TYPES)
 
 
 class ReplyFilter(Protocol):

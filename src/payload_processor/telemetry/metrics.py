@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from payload_processor import __version__
 from payload_processor.telemetry.compact_histogram import CompactHistogram
@@ -14,6 +16,17 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 FAST_BUCKETS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 SLOW_BUCKETS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30)
+
+
+class Tally(Collector):
+    """A counter without labels or a lock, for what every request counts. Add to `count`."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text, self.count = name, f"[ALPHA] {text}", 0
+        prometheus_client.REGISTRY.register(self)
+
+    def collect(self) -> list[CounterMetricFamily]:
+        return [CounterMetricFamily(self._name, self._text, self.count)]
 
 
 def counter(name: str, text: str, *labels: str) -> Counter:
@@ -39,7 +52,7 @@ BUILD_REF = os.environ.get("IPP_BUILD_REF") or __version__
 
 gauge("ipp_info", "The running build.", "commit", "build_ref").labels(COMMIT, BUILD_REF).set(1)
 
-SUCCESS = counter("ipp_success_total", "Request bodies that passed all plugins.")
+SUCCESS = Tally("ipp_success_total", "Request bodies that passed all plugins.")
 PLUGIN_DURATION = compact_histogram(
     "ipp_plugin_duration_seconds",
     "Time spent in one plugin.",

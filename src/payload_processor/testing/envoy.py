@@ -11,7 +11,7 @@ from payload_processor.extproc import events
 from payload_processor.extproc.events import BodyMode, Modes, Side
 from payload_processor.extproc.stream import Service
 from payload_processor.testing.faults import InjectedCrash, after_steps
-from payload_processor.transport.interface import GrpcError
+from payload_processor.transport.interface import Call, GrpcError
 
 # Bytes and text are sent as they are, and anything else as JSON.
 Content: TypeAlias = Any
@@ -53,7 +53,7 @@ class Message:
         return json.loads(self.body)
 
 
-class _Call:
+class _Call(Call[events.Event, events.Reply]):
     """The server's end. It is idle when it asks for a message, having dealt with the last."""
 
     def __init__(
@@ -62,9 +62,6 @@ class _Call:
         self._inbox, self._idle = inbox, idle
         self._busy = False
         self.replies: list[events.Reply] = []
-
-    def has_message(self) -> bool:
-        return False
 
     async def receive(self) -> events.Event | None:
         if self._busy:

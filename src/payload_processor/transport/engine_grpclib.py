@@ -30,7 +30,7 @@ from hyperframe.frame import GoAwayFrame, SettingsFrame
 
 from payload_processor.telemetry import logs
 from payload_processor.transport import flow, framing, serving
-from payload_processor.transport.interface import Method, ServerOptions
+from payload_processor.transport.interface import Call, Method, ServerOptions
 from payload_processor.transport.sleeper import Sleeper
 
 _Stream = grpclib.server.Stream[bytes, bytes]
@@ -236,7 +236,7 @@ class _Inbox:
         return 0
 
 
-class _Call:
+class _Call(Call[Any, Any]):
     __slots__ = ("_allowance", "_in_hand", "_inbox", "_limit", "_method", "_stream", "_unpaused", "_wire")
 
     def __init__(
@@ -249,9 +249,6 @@ class _Call:
         self._allowance = allowance
         # The size of the last message received, and the bytes written since others last had a turn.
         self._in_hand = self._unpaused = 0
-
-    def has_message(self) -> bool:
-        return False
 
     async def receive(self) -> Any:
         """Nothing leaves the inbox until a whole message does, so being cancelled loses nothing."""

@@ -8,15 +8,19 @@ when they have to wait. flow.py has the flow-control policy.
 
 import contextlib
 import socket
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import ngh2
 import trio
+from ngh2 import DataReceived, RequestReceived, StreamClosed, StreamReset
 
 from payload_processor.transport import flow, framing, serving
-from payload_processor.transport.interface import GrpcError, Method, Pieces, ServerOptions, Status
+from payload_processor.transport.framing import PREFIX_BYTES, Deframer
+from payload_processor.transport.interface import Call, GrpcError, Method, Pieces, ServerOptions, Status
+from payload_processor.transport.scopes import Scopes
 from payload_processor.transport.sleeper import Sleeper
 from payload_processor.transport.wire import TlsWire, Wire
 
@@ -36,12 +40,18 @@ _CONNECTION_BACKLOG = 4 << 20
 _WRITE_BYTES = 256 << 10
 # A window cannot pass 2 GiB. A call that was lent this much goes on with the usual window alone.
 _MOST_LENT = 1 << 30
+# Each whole message that a call keeps is an object, which for a tiny one costs many times its bytes.
+_MOST_READY = 8
+# A call that waits for a message reopens its window once this much of it is used.
+_ACKNOWLEDGED_AT = flow.STREAM_WINDOW // 4
 
 # The HTTP/2 error that gRPC reads as RESOURCE_EXHAUSTED.
 _ENHANCE_YOUR_CALM = 0xB
 
 _RESPONSE_HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK = ((b"grpc-status", b"0"),)
+# Signed, so that a frame too short for any prefix gets one that it cannot start with.
+_prefix_of = struct.Struct(">xi").pack
 
 
 async def serve(
@@ -83,12 +93,16 @@ class _Connection:
         self.writer = Sleeper()
         # Calls that wait to send, except those whose window is shut: a write cannot help them.
         self.backlogged: dict[int, _Call] = {}
+        self.scopes = Scopes(nursery)
         self._wire = wire
         self._methods = methods
         self._nursery = nursery
         self._finished = False
         # The last read held a single frame, as it does for a token of a streamed response.
         self._alone = False
+        # A peer opens all its calls with the same headers, so the last that were accepted are kept.
+        self._accepted: tuple[tuple[bytes, bytes], ...] | None = None
+        self._method: Method[Any, Any]
 
     async def run(self, stop: trio.Event) -> None:
         """Serve until the nursery is cancelled, which the reader and the writer do when they end."""
@@ -180,18 +194,21 @@ class _Connection:
         """Act on the session's events, and count them."""
         calls, events = self.calls, self.session.events()
         for event in events:
-            if type(event) is ngh2.DataReceived:
-                if call := calls.get(event.stream_id):
+            if type(event) is DataReceived:
+                if (call := calls.get(event.stream_id)) is not None:
                     call.deliver(event.data, event.end_stream)
                 else:
                     self.acknowledge(len(event.data), event.stream_id)
-            elif type(event) is ngh2.RequestReceived:
-                self._open(event)
-            elif type(event) is ngh2.StreamClosed:
-                if call := calls.pop(event.stream_id, None):
+            elif type(event) is StreamReset:
+                continue  # StreamClosed follows.
+            elif type(event) is StreamClosed:
+                if (call := calls.pop(event.stream_id, None)) is not None:
                     call.abandon()
                     # The connection's window gets back what the call never took.
                     self.acknowledge(call.unacknowledged, event.stream_id)
+            elif type(event) is RequestReceived:
+                if event.headers == self._accepted or self._accept(event):
+                    calls[event.stream_id] = _Call(self, event.stream_id, self._method, event.end_stream)
             elif type(event) is ngh2.WindowUpdated:
                 if (call := calls.get(event.stream_id)) and call.sender.task:
                     self.backlogged[event.stream_id] = call
@@ -206,7 +223,8 @@ class _Connection:
                 self.writer.wake()
         return len(events)
 
-    def _open(self, request: ngh2.RequestReceived) -> None:
+    def _accept(self, request: RequestReceived) -> bool:
+        """Find the call's method, or refuse it."""
         headers = dict(request.headers)
         method = self._methods.get(headers.get(b":path", b""))
         if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
@@ -215,8 +233,9 @@ class _Connection:
             unknown = GrpcError(Status.UNIMPLEMENTED, "Method not found")
             self._refuse(request.stream_id, _RESPONSE_HEADERS + _trailers(unknown))
         else:
-            call = self.calls[request.stream_id] = _Call(self, request.stream_id, method, request.end_stream)
-            self._nursery.start_soon(call.run, name="call")
+            self._accepted, self._method = request.headers, method
+            return True
+        return False
 
     def _refuse(self, stream_id: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
         with contextlib.suppress(ngh2.NGH2Error):  # The same read may have held the stream's reset.
@@ -228,16 +247,19 @@ class _Connection:
             self.session.acknowledge_received_data(size, stream_id)
 
 
-class _Call:
+class _Call(Call[Any, Any]):
     __slots__ = (
         "_abandoned",
         "_connection",
         "_deframer",
         "_half_closed",
+        "_handle",
         "_id",
         "_in_hand",
         "_lent",
+        "_limit",
         "_method",
+        "_ready",
         "_receiver",
         "_responded",
         "_scope",
@@ -254,27 +276,38 @@ class _Call:
         self._connection = connection
         self._id = stream_id
         self._method = method
-        self._deframer = framing.Deframer(connection.options.max_message_bytes)
-        self._scope = trio.CancelScope()
+        # What the next task is to run. None while there is a task.
+        self._handle: Callable[[Call[Any, Any]], Awaitable[None]] | None = method.handle
+        self._limit = connection.options.max_message_bytes
+        # Messages that each came as one frame, and after them any other bytes.
+        self._ready: list[bytes] = []
+        self._deframer: Deframer | None = None
         self._receiver = Sleeper()
         self.sender = Sleeper()
         self.unacknowledged = self._lent = 0
-        # The size of the last message received, and what we have counted as stalled.
+        # The size of a message in hand that is outside the window, and what we have counted as stalled.
         self._in_hand = self._stalled = 0
         self._half_closed = ended
         self._abandoned = self._responded = self._streaming_in = self._waiting = False
+        # None while there is no task, and once it has been cancelled.
+        self._scope: trio.CancelScope | None = connection.scopes.start(self._run)
 
-    async def run(self) -> None:
-        if self._abandoned:  # Its reset came in the same read as its headers.
-            return
+    async def _run(self) -> None:
         trailers: tuple[tuple[bytes, bytes], ...] = _OK
-        with self._scope:
-            try:
-                await self._method.handle(self)
-            except Exception as error:
-                trailers = _trailers(serving.failure_status(error))
-        if self._abandoned:
-            return
+        handle, self._handle = self._handle, None
+        try:
+            # Its reset may have come in the same read as its headers.
+            if handle is not None and not self._abandoned:
+                await handle(self)
+        except Exception as error:
+            trailers = _trailers(serving.failure_status(error))
+        if self._scope is not None:
+            self._connection.scopes.give_back(self._scope)
+            self._scope = None
+        if self._handle is None and not self._abandoned:
+            self._finish(trailers)
+
+    def _finish(self, trailers: tuple[tuple[bytes, bytes], ...]) -> None:
         connection = self._connection
         del connection.calls[self._id]
         self._acknowledge()
@@ -284,44 +317,79 @@ class _Call:
             connection.session.send_response(self._id, _RESPONSE_HEADERS + trailers, end_stream=True)
         connection.writer.wake()
 
+    async def hand_over(self, rest: Callable[[Call[Any, Any]], Awaitable[None]]) -> None:
+        if self._ready or self._half_closed or (self._deframer and self._deframer.held):
+            await rest(self)
+            return
+        self._handle = rest
+        if self.unacknowledged >= _ACKNOWLEDGED_AT:
+            self._acknowledge()
+
     def deliver(self, data: bytes, end: bool) -> None:
         """Called by the reader. The handler is woken only when there is something for it to do."""
-        self._deframer.feed(data)
-        self.unacknowledged += len(data)
+        size = len(data)
+        self.unacknowledged += size
         self._half_closed = end
-        if self._receiver.task is None:
-            return
-        if end or self._deframer.missing <= 0:
-            self._receiver.wake()
-        elif self._streaming_in:
-            self._acknowledge()
+        deframer, ready = self._deframer, self._ready
+        message = data.removeprefix(_prefix_of(size - PREFIX_BYTES))
+        if deframer is None and len(message) < size <= self._limit and len(ready) < _MOST_READY:
+            ready.append(message)
+        else:
+            deframer = self._deframer = deframer or Deframer(self._limit)
+            deframer.feed(data)
+        if self._receiver.task is not None:
+            if deframer is None or end or deframer.missing <= 0:
+                self._receiver.wake()
+            elif self._streaming_in:
+                self._acknowledge()
+        elif self._scope is None and self._handle is not None and not self._abandoned:
+            self._scope = self._connection.scopes.start(self._run)
 
     def abandon(self) -> None:
         """The peer reset the stream, or the connection is gone."""
         self._abandoned = True
-        self._scope.cancel()
+        if self._scope is None:
+            return
+        if self._receiver.task is not None and self._deframer is None and self._method.ends_with_input:
+            self._half_closed = True
+            self._receiver.wake()
+        else:
+            self._scope.cancel()
+            self._scope = None
 
-    def has_message(self) -> bool:
-        return self._deframer.has_message()
+    def poll(self) -> Any:
+        if self._ready:
+            return self._method.decode(self._ready.pop(0))
+        if self._deframer is None or (message := self._deframer.take()) is None:
+            return None
+        self._in_hand = len(message)
+        return self._method.decode(message)
 
     async def receive(self) -> Any:
-        deframer = self._deframer
-        while (message := deframer.take()) is None:
-            if self._half_closed:
-                if deframer.held:
-                    raise framing.truncated()
-                return None
-            if deframer.announced > flow.SMALL_MESSAGE:
-                await self._await_large_message()
+        while not self._ready:
+            deframer = self._deframer
+            if deframer is None:
+                if self._half_closed:
+                    return None
+                if self.unacknowledged < _ACKNOWLEDGED_AT:
+                    await self._receiver.sleep()
+                else:
+                    await self._await_rest()
+            elif (message := deframer.take()) is not None:
+                self._in_hand = len(message)
+                return self._method.decode(message)
+            elif not deframer.held:
+                self._deframer, self._in_hand = None, 0
+            elif self._half_closed:
+                raise framing.truncated()
+            elif deframer.announced > flow.SMALL_MESSAGE:
+                await self._await_large_message(deframer)
                 self._in_hand, in_place = deframer.announced, self._method.decode_in_place
                 if in_place and deframer.announced >= flow.HUGE_MESSAGE and deframer.missing <= 0:
                     return in_place(deframer.take_buffer())
-            elif deframer.announced or self.unacknowledged >= flow.STREAM_WINDOW // 4:
-                await self._await_rest()
             else:
-                await self._receiver.sleep()
-        self._in_hand = len(message)
-        return self._method.decode(message)
+                await self._await_rest()
+        return self._method.decode(self._ready.pop(0))
 
     async def _await_rest(self) -> None:
         """Keep the window open until the message in hand, or the next one's prefix, is complete."""
@@ -332,10 +400,10 @@ class _Call:
         finally:
             self._streaming_in = False
 
-    async def _await_large_message(self) -> None:
-        async with self._connection.allowance.share(self._deframer.announced):
-            if self._deframer.missing > 0 and not self._half_closed:
-                self._lend_window(self._deframer.missing)
+    async def _await_large_message(self, deframer: Deframer) -> None:
+        async with self._connection.allowance.share(deframer.announced):
+            if deframer.missing > 0 and not self._half_closed:
+                self._lend_window(deframer.missing)
                 await self._await_rest()
 
     def _lend_window(self, size: int) -> None:
@@ -364,25 +432,32 @@ class _Call:
             connection.writer.wake()
 
     async def send(self, message: Any) -> None:
+        in_pieces = self._method.encode_in_pieces
+        if pieces := in_pieces and in_pieces(message):
+            await self.send_small(())
+            await self._send_pieces((framing.prefix(sum(map(len, pieces))), *pieces))
+        else:
+            await self.send_small((message,))
+
+    async def send_small(self, messages: Sequence[Any]) -> None:
         connection = self._connection
         session = connection.session
         if session.queued_body_size() > _CALL_BACKLOG:
             await self._await_room()
         if self._abandoned:
+            self.abandon()
             await trio.lowlevel.checkpoint()
-            return  # Only a shielded handler gets here, and its message has nowhere to go.
-        in_pieces = self._method.encode_in_pieces
-        pieces = in_pieces and in_pieces(message)
-        data = (
-            framing.prefix(sum(map(len, pieces))) if pieces else framing.frame(self._method.encode(message))
-        )
+            return  # Only a shielded handler gets here, and its messages have nowhere to go.
+        data, encode = b"", self._method.encode
+        for message in messages:
+            encoded = encode(message)
+            data += _prefix_of(len(encoded)) + encoded
         if not self._responded:
             self._responded = True
             session.send_response(self._id, _RESPONSE_HEADERS)
-        session.send_data(self._id, data)
+        if data:
+            session.send_data(self._id, data)
         connection.write_reply()
-        if pieces:
-            await self._send_pieces(pieces)
 
     async def _send_pieces(self, pieces: Pieces) -> None:
         """The session copies what it is given, so it gets a little at a time."""

@@ -63,10 +63,6 @@ class Deframer:
         else:
             self._buffer += data
 
-    def has_message(self) -> bool:
-        buffer = self._buffer
-        return len(buffer) >= PREFIX_BYTES and len(buffer) >= PREFIX_BYTES + _PREFIX.unpack_from(buffer)[1]
-
     def take_buffer(self) -> bytearray:
         """The message that `take` announced, now complete, in the very buffer that collected it."""
         message, end = self._buffer, PREFIX_BYTES + self.announced

@@ -36,16 +36,31 @@ class GrpcError(Exception):
 
 
 class Call(Protocol[In_co, Out_contra]):
-    """One gRPC call as its handler sees it. Its task is cancelled when the peer resets or leaves."""
+    """One gRPC call as its handler sees it. Its task is cancelled when the peer resets or leaves.
 
-    def has_message(self) -> bool:
-        """True only if `receive` would not wait, which saves its caller setting a deadline."""
+    `receive` and `send` are enough. The rest are shortcuts, for an engine to make cheaper if it can.
+    """
+
+    __slots__ = ()
 
     async def receive(self) -> In_co | None:
         """The next message, or None after half-close. Taking a message lets the peer send more."""
 
     async def send(self, message: Out_contra) -> None:
         """Queue a message. Waits only while this call's unsent bytes are over the engine's backlog."""
+
+    def poll(self) -> In_co | None:
+        """The next message if it is at hand. None says only that the caller has to `receive`."""
+        return None
+
+    async def send_small(self, messages: Sequence[Out_contra]) -> None:
+        """Send messages that together are no more than a few flow-control windows."""
+        for message in messages:
+            await self.send(message)
+
+    async def hand_over(self, rest: "Callable[[Call[In_co, Out_contra]], Awaitable[None]]") -> None:
+        """A handler's last act: leave the call to `rest`, which need not run if nothing more comes."""
+        await rest(self)
 
 
 @attrs.frozen
@@ -59,6 +74,9 @@ class Method(Generic[In, Out]):
     # The first may change and keep its argument. The second gives None for a message that `encode` suits.
     decode_in_place: Callable[[bytearray], In] | None = None
     encode_in_pieces: Callable[[Out], Pieces | None] | None = None
+    # The handler returns without waiting once `receive` gives None. A reset may then be told in that way,
+    # which costs far less than cancelling.
+    ends_with_input: bool = False
 
 
 @attrs.frozen(kw_only=True)

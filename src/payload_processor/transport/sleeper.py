@@ -1,22 +1,23 @@
 """The cheapest way for one task to wake another: nothing is allocated, and waking is not a checkpoint."""
 
+from collections.abc import Awaitable
+
 import trio
+from msgspec import Struct
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
 
-class Sleeper:
+class Sleeper(Struct, gc=False):
     """A place for one task to wait. Unlike an Event it is reusable, and a wake with no one there is lost."""
 
-    __slots__ = ("task",)
+    task: Task | None = None
 
-    def __init__(self) -> None:
-        self.task: Task | None = None
-
-    async def sleep(self) -> None:
+    def sleep(self) -> Awaitable[object]:
+        """Await the result at once."""
         if self.task is not None:
             raise trio.BusyResourceError("another task is already waiting here")
         self.task = current_task()
-        await wait_task_rescheduled(self._abort)
+        return wait_task_rescheduled(self._abort)  # noqa: ASYNC105 (saves a frame on each wake)
 
     def wake(self) -> None:
         if self.task is not None:

@@ -92,24 +92,6 @@ class HttpTrailers(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class ColumnsRequest(_message.Message):
-    __slots__ = ("request_headers", "response_headers", "protocol_config")
-    REQUEST_HEADERS_FIELD_NUMBER: _ClassVar[int]
-    RESPONSE_HEADERS_FIELD_NUMBER: _ClassVar[int]
-    PROTOCOL_CONFIG_FIELD_NUMBER: _ClassVar[int]
-    request_headers: ColumnsHeaders
-    response_headers: ColumnsHeaders
-    protocol_config: ProtocolConfiguration
-    def __init__(self, request_headers: _Optional[_Union[ColumnsHeaders, _Mapping]] = ..., response_headers: _Optional[_Union[ColumnsHeaders, _Mapping]] = ..., protocol_config: _Optional[_Union[ProtocolConfiguration, _Mapping]] = ...) -> None: ...
-
-class ColumnsHeaders(_message.Message):
-    __slots__ = ("headers", "end_of_stream")
-    HEADERS_FIELD_NUMBER: _ClassVar[int]
-    END_OF_STREAM_FIELD_NUMBER: _ClassVar[int]
-    headers: ColumnsMap
-    end_of_stream: bool
-    def __init__(self, headers: _Optional[_Union[ColumnsMap, _Mapping]] = ..., end_of_stream: _Optional[bool] = ...) -> None: ...
-
 class ColumnsMap(_message.Message):
     __slots__ = ("headers",)
     HEADERS_FIELD_NUMBER: _ClassVar[int]

@@ -8,9 +8,7 @@ __all__ = (
     "BodyResponse",
     "BodySendMode",
     "Columns",
-    "ColumnsHeaders",
     "ColumnsMap",
-    "ColumnsRequest",
     "CommonResponse",
     "HeaderAppendAction",
     "HeaderMap",
@@ -100,47 +98,16 @@ default_message_pool.register_message("payload_processor.ext_proc", "Columns", C
 
 
 @dataclass(eq=False, repr=False)
-class ColumnsHeaders(betterproto2.Message):
-    headers: "ColumnsMap | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
-
-    end_of_stream: "bool" = betterproto2.field(3, betterproto2.TYPE_BOOL)
-
-
-default_message_pool.register_message("payload_processor.ext_proc", "ColumnsHeaders", ColumnsHeaders)
-
-
-@dataclass(eq=False, repr=False)
 class ColumnsMap(betterproto2.Message):
+    """
+    A second way to read a HeaderMap, with no object for each header. Its repeated field is declared
+    singular here, so a parser merges its entries into two lists.
+    """
+
     headers: "Columns | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
 
 
 default_message_pool.register_message("payload_processor.ext_proc", "ColumnsMap", ColumnsMap)
-
-
-@dataclass(eq=False, repr=False)
-class ColumnsRequest(betterproto2.Message):
-    """
-    A second way to read a ProcessingRequest that holds headers, with no object for each header.
-    HeaderMap's repeated field is declared singular here, so a parser merges its entries into two lists.
-
-    Oneofs:
-        - request:
-    """
-
-    request_headers: "ColumnsHeaders | None" = betterproto2.field(
-        2, betterproto2.TYPE_MESSAGE, optional=True, group="request"
-    )
-
-    response_headers: "ColumnsHeaders | None" = betterproto2.field(
-        3, betterproto2.TYPE_MESSAGE, optional=True, group="request"
-    )
-
-    protocol_config: "ProtocolConfiguration | None" = betterproto2.field(
-        11, betterproto2.TYPE_MESSAGE, optional=True
-    )
-
-
-default_message_pool.register_message("payload_processor.ext_proc", "ColumnsRequest", ColumnsRequest)
 
 
 @dataclass(eq=False, repr=False)
