@@ -32,6 +32,12 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: '{{ $labels.instance }} cannot watch {{ $labels.resource }}, so it may use old models and keys.'
+  - alert: PayloadProcessorObjectsRefused
+    expr: max by (job, resource) (ipp_kubernetes_refused_objects) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: 'Some labelled {{ $labels.resource }} are too large to hold, and are not used. The log names them.'
   - alert: PayloadProcessorEditNotLoaded
     expr: ipp_resource_errors > 0 or ipp_model_config_errors > 0
     for: 5m

@@ -42,7 +42,7 @@ class Platform:
             yield Platform(self.cluster, gateway, stack)
 
     def provider(self, namespace, name="acme"):
-        host = f"{secrets.token_hex(4)}.example.com"
+        host = f"host-{secrets.token_hex(4)}.example.com"
         self.hosts[host] = self._stack.enter_context(running_provider(keys={f"key-of-{host}"}))
         auth = {"type": "apikey", "secretRef": {"name": host.partition(".")[0]}}
         self.apply(
@@ -95,7 +95,12 @@ def platform(cluster):
     env = {"KUBECONFIG": str(cluster.write_kubeconfig({"token": new_account(cluster).token}))}
     stages = [
         evolve(BEFORE_AUTH, from_files=False, env=env),
-        evolve(AFTER_AUTH, from_files=False, env=env | {"GATEWAY_NAME": "maas-default-gateway"}),
+        evolve(
+            AFTER_AUTH,
+            from_files=False,
+            env=env | {"GATEWAY_NAME": "maas-default-gateway"},
+            flags=["--metrics-endpoint-auth=false"],
+        ),
     ]
     with running_gateway(stages=stages) as gateway, contextlib.ExitStack() as stack:
         yield Platform(cluster, gateway, stack)
@@ -175,6 +180,31 @@ def test_a_refs_path_is_no_way_into_an_internal_models_route(platform, namespace
     assert path not in [request.path for request in platform.gateway.internal.received]
     assert succeeded(platform.ask("llama", "/serving/llama"))
     assert platform.gateway.internal.last.path == path and platform.strays() == []
+
+
+def test_a_secret_too_large_to_hold_is_named_everywhere_and_works_once_mended(platform, cluster, namespace):
+    host, stage = platform.provider(namespace), platform.gateway.stages[-1]
+    name, key = host.partition(".")[0], {"api-key": f"key-of-{host}"}
+    platform.apply(model("bulky", ref("acme", "x"), namespace=namespace))
+    platform.routed(Key(namespace, "bulky"), host)
+    platform.program_envoy()
+    assert succeeded(platform.ask("bulky"))
+
+    # Together they pass the allowance, and the provider's Secret is the largest.
+    cluster.apply(*(secret(f"filler-{n}", {"bulk": "x" * 900_000}, namespace) for n in range(9)))
+    assert stage.metric("ipp_kubernetes_refused_objects") == 0
+    cluster.apply(secret(name, key | {"bulk": "x" * 1_000_000}, namespace))
+    refused = says("Failed", "SecretInvalid", f'secret "{name}" is too large to hold: labelled Secrets may')
+    cluster.wait("ExternalProvider", namespace, "acme", refused)
+    platform.ask("bulky", until=lambda reply: reply.status_code == 503)
+    assert stage.metric("ipp_kubernetes_refused_objects", resource="secrets") == 1
+    stage.wait_for_log(msg="object is too large to hold", key=f"{namespace}/{name}")
+
+    for n in range(9):
+        cluster.delete("Secret", namespace, f"filler-{n}")
+    cluster.wait("ExternalModel", namespace, "bulky", says("Ready"))
+    platform.ask("bulky", until=succeeded)
+    cluster.delete("Secret", namespace, name)
 
 
 # Each of these leaves Envoy behind on a model that is named after the namespace, and gives its URL's prefix.

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import sys
 
@@ -62,10 +63,21 @@ async def failure_of(call):
 
 def test_a_long_list_comes_in_pages_and_makes_one_snapshot(cluster, namespace, proxy, monkeypatch):
     monkeypatch.setattr(client_module, "_BULKY_PAGE_SIZE", 2)
+    monkeypatch.setattr(client_module, "_PAGE_SIZE", 2)
     cluster.apply(*(secret(f"s{index}", {"api-key": "k"}, namespace) for index in range(5)))
     with reading(cluster, namespace, proxy) as processor:
         snapshot = processor.wait()
     assert (snapshot.revision, len(snapshot.secrets), len(lists(proxy))) == (1, 5, 3)
+
+
+def test_pages_grow_over_small_objects_and_shrink_before_large_ones(cluster, namespace, proxy, monkeypatch):
+    monkeypatch.setattr(client_module, "_PAGE_BYTES", 64 << 10)
+    sizes = [1] * 5 + [70_000] * 2 + [1] * 5
+    cluster.apply(*(secret(f"s{n:02}", {"api-key": "k" * size}, namespace) for n, size in enumerate(sizes)))
+    with reading(cluster, namespace, proxy) as processor:
+        secrets = processor.wait().secrets
+    assert [len(secrets[key].data["api-key"]) for key in sorted(secrets)] == sizes
+    assert [int(re.search(r"limit=(\d+)", head)[1]) for head in lists(proxy)] == [5, 20, 5, 1, 1, 1, 4]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ subjects:
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
 {{- end }}
 {{- if has "base-model-to-header" .pluginTypes }}
-- {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+- {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch]}
 {{- end }}
 {{- if .controllers }}
 - {apiGroups: [inference.opendatahub.io], resources: [externalproviders/status, externalmodels/status], verbs: [update]}

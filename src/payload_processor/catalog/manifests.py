@@ -29,6 +29,7 @@ from payload_processor.formats.documents import DocumentError, load_documents
 from payload_processor.formats.records import Keys, RecordError, read_record
 
 SUCCESSOR_FINALIZER = "inference.opendatahub.io/external-model-cleanup"
+_NAMES_AT_ONCE = 100
 
 
 @attrs.frozen
@@ -116,11 +117,25 @@ def _read_adapters(key: Key, manifest: Mapping[str, Any]) -> Adapters:
     if not base:
         raise RecordError("data.baseModel: is required")
     try:
-        documents = load_documents(data.get("adapters", "").encode())
+        # Nested merge keys would let a few lines fill the memory.
+        documents = load_documents(data.get("adapters", "").encode(), max_depth=1)
     except DocumentError as error:
         raise RecordError(f"data.adapters: {error}") from None
-    names = [name for found in documents for name in read_record(list[str | None], found, "data.adapters")]
-    return Adapters(key, base, tuple(name.strip() for name in names if name and name.strip()))
+    names = [name for found in documents for name in _read_names(found)]
+    # Each is trimmed once, however many aliases repeat it.
+    trimmed = (name.strip() for name in dict.fromkeys(names) if name)
+    return Adapters(key, base, tuple(filter(None, trimmed)))
+
+
+def _read_names(found: Any) -> list[str | None]:
+    """Stops soon after the first bad item, since the errors of thousands would take tens of MiB."""
+    for start in range(0, len(found) if isinstance(found, list) else 0, _NAMES_AT_ONCE):
+        try:
+            read_record(list[str | None], found[start : start + _NAMES_AT_ONCE])
+        except RecordError:
+            found = found[: start + _NAMES_AT_ONCE]
+            break
+    return read_record(list[str | None], found, "data.adapters")
 
 
 def _read_route(key: Key, manifest: Mapping[str, Any]) -> Route:

@@ -123,6 +123,8 @@ class Secret:
     key: Key
     # Values are trimmed, and empty ones left out.
     data: Mapping[str, str] = attrs.field(repr=False)
+    # Why the data is not held, if it is not.
+    refusal: str = ""
 
 
 @attrs.frozen

@@ -52,5 +52,7 @@ def status_after(manifest: Manifest, verdict: Verdict, now: datetime.datetime) -
 
 
 def secret_fault(secret: Secret, auth_type: str) -> str | None:
+    if secret.refusal:
+        return f'secret "{secret.key.name}" is too large to hold: {secret.refusal}'
     missing = [f'"{key}"' for key in SECRET_KEYS[auth_type] if key not in secret.data]
     return f'secret "{secret.key.name}" has no value for {" or ".join(missing)}' if missing else None

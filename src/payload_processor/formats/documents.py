@@ -63,12 +63,12 @@ def _decode(data: bytes) -> str:
     return re.sub("(?m)^\ufeff+", "", text)
 
 
-def _check_depth(text: str) -> None:
+def _check_depth(text: str, max_depth: int) -> None:
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MAX_DEPTH:
-            raise DocumentError(f"nested more than {_MAX_DEPTH} levels deep")
+        if depth > max_depth:
+            raise DocumentError(f"nested more than {max_depth} level{'s' * (max_depth > 1)} deep")
 
 
 def _hint(lines: list[str]) -> str:
@@ -78,7 +78,7 @@ def _hint(lines: list[str]) -> str:
     )
 
 
-def load_documents(data: bytes) -> list[Any]:
+def load_documents(data: bytes, max_depth: int = _MAX_DEPTH) -> list[Any]:
     """The documents of a file, without the empty ones."""
     text = _decode(data)
     if text.lstrip().startswith(("{", "[")):
@@ -92,7 +92,7 @@ def load_documents(data: bytes) -> list[Any]:
         except ValueError:
             raise DocumentError("a number is too long") from None
     try:
-        _check_depth(text)
+        _check_depth(text, max_depth)
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark

@@ -48,6 +48,8 @@ class ApiKeyInjection(RequestPlugin):
         if secret is None:
             raise Refusal(Code.Internal, f"authType '{auth}' credentials not found")
         try:
+            if secret.refusal:
+                raise ValueError("the credentials are too large to hold")
             if missing := [key for key in SECRET_KEYS[auth] if key not in secret.data]:
                 raise ValueError(f"credentials missing required field {missing[0]}")
             headers = await self._headers(request, target, secret.data)

@@ -43,6 +43,8 @@ LEGACY_MODELS = ResourceType("maas.opendatahub.io/v1alpha1", "ExternalModel", "e
 LEASES = ResourceType("coordination.k8s.io/v1", "Lease", "leases")
 
 CATALOG_TYPES = (PROVIDERS, MODELS, SECRETS, CONFIG_MAPS, ROUTES)
+# We never write these, and each may hold 1 MiB.
+BULKY_TYPES = (SECRETS, CONFIG_MAPS)
 
 # The status of an ApiError when no answer came.
 UNREACHABLE = 0

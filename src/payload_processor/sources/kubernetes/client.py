@@ -1,6 +1,7 @@
 """The real API server, over HTTP. Tasks share a client's connection pool and nothing else."""
 
 import contextlib
+import math
 import random
 from collections.abc import AsyncIterator
 from http import HTTPStatus
@@ -13,8 +14,7 @@ import trio
 from payload_processor import __version__
 from payload_processor.catalog.resources import Key
 from payload_processor.sources.kubernetes.api import (
-    CONFIG_MAPS,
-    SECRETS,
+    BULKY_TYPES,
     UNREACHABLE,
     ApiError,
     Deliver,
@@ -38,8 +38,11 @@ __all__ = ["ApiError", "Client", "Credentials", "NoCluster", "load_credentials",
 
 # A page of routes is about 3 MiB while it is decoded.
 _PAGE_SIZE = 100
-# A Secret or a ConfigMap may hold 1 MiB, so a full page of them would not fit the pod.
+# The first page of Secrets or ConfigMaps, whose size we cannot guess.
 _BULKY_PAGE_SIZE = 5
+# A longer page is abandoned and asked for again with fewer objects, down to one.
+_PAGE_BYTES = 2 << 20
+_PAGE_STEP = 4
 _REQUEST_SECONDS = 30.0
 # Each watch asks to be ended after a time in this range, which spreads watches over the API servers.
 _WATCH_SECONDS = (300, 600)
@@ -74,10 +77,21 @@ class Client:
         return self._credentials.namespace
 
     async def list_page(self, type: ResourceType, namespace: str | None, page: str) -> Page:
-        size = _BULKY_PAGE_SIZE if type in (SECRETS, CONFIG_MAPS) else _PAGE_SIZE
-        found = await self._call("GET", _collection(type, namespace, {"limit": size, "continue": page}))
-        metadata = found["metadata"]
-        return Page(found["items"] or [], metadata["resourceVersion"], metadata.get("continue", ""))
+        # `page` is the number of objects to ask for, and the server's token.
+        count, _, token = page.partition(" ")
+        size = int(count or (_BULKY_PAGE_SIZE if type in BULKY_TYPES else _PAGE_SIZE))
+        while True:
+            path = _collection(type, namespace, {"limit": size, "continue": token})
+            async with self._respond("GET", path, None, _JSON, _REQUEST_SECONDS) as response:
+                body = await _read_up_to(response, _PAGE_BYTES if size > 1 else math.inf)
+            if body is not None:
+                break
+            size = max(size // _PAGE_STEP, 1)
+        if len(body) * _PAGE_STEP <= _PAGE_BYTES // 2:
+            size = min(size * _PAGE_STEP, _PAGE_SIZE)
+        found = read_object(body)
+        token = found["metadata"].get("continue", "")
+        return Page(found["items"] or [], found["metadata"]["resourceVersion"], token and f"{size} {token}")
 
     async def watch(self, type: ResourceType, namespace: str | None, version: str, deliver: Deliver) -> None:
         query: dict[str, object] = {
@@ -99,7 +113,8 @@ class Client:
             async for chunk in response.aiter_bytes():
                 *ends, rest = chunk.split(b"\n")
                 for end in ends:
-                    await deliver(read_event(bytes(pending + end)))
+                    pending += end
+                    await deliver(read_event(pending))
                     pending.clear()
                 pending += rest
                 if len(pending) > MAX_EVENT_BYTES:
@@ -165,6 +180,17 @@ class Client:
                 yield response
         except httpx.RequestError as error:
             raise ApiError(UNREACHABLE, f"cannot reach {request.url.host}: {_cause(error)}") from None
+
+
+async def _read_up_to(response: httpx.Response, limit: float) -> bytearray | None:
+    """None if the body is longer."""
+    body = bytearray()
+    async with contextlib.aclosing(response.aiter_bytes()) as chunks:  # type: ignore[type-var]
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > limit:
+                return None
+    return body
 
 
 def _cause(error: BaseException) -> str:

@@ -73,8 +73,10 @@ def _apply(world: World, report: Report, differences: list[Difference]) -> World
     objects = before
     for key, new in found:
         old = before.get(key)
-        if old and new and old.version == new.version:
+        if old and new and (old.version, old.refusal) == (new.version, new.refusal):
             continue
+        if new and new.refusal:
+            _log.error("object is too large to hold", new.refusal, kind=report.type.kind, key=str(key))
         if new and new.fault:
             _log.error("invalid object", new.fault, kind=report.type.kind, key=str(key))
         # An invalid edit to a ConfigMap changes nothing. An equal resource is shared, to save memory.

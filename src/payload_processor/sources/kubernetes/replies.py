@@ -14,7 +14,7 @@ MAX_EVENT_BYTES = 8 << 20
 _LONGEST_RETRY_AFTER = 300.0
 
 
-def read_object(body: bytes | str) -> Manifest:
+def read_object(body: bytes | bytearray | str) -> Manifest:
     try:
         return msgspec.json.decode(body, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError):
@@ -29,7 +29,7 @@ def read_refusal(status: int, retry_after: str, body: bytes) -> ApiError:
     return _refusal(status, retry_after, details)
 
 
-def read_event(text: bytes | str) -> WatchEvent:
+def read_event(text: bytes | bytearray | str) -> WatchEvent:
     """Raises ApiError for an ERROR event, which is how a watch learns that its version has expired."""
     match read_object(text):
         case {"type": "ERROR", "object": dict(status)}:

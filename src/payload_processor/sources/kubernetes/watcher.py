@@ -8,8 +8,17 @@ from immutables import Map
 
 from payload_processor.actors.supervisor import Backoff
 from payload_processor.catalog.resources import Key
-from payload_processor.sources.kubernetes.api import Api, ApiError, ResourceType, WatchEvent, key_of
-from payload_processor.sources.kubernetes.world import Collection, Observed, observe
+from payload_processor.sources.kubernetes.allowance import Allowance
+from payload_processor.sources.kubernetes.api import (
+    BULKY_TYPES,
+    CONFIG_MAPS,
+    Api,
+    ApiError,
+    ResourceType,
+    WatchEvent,
+    key_of,
+)
+from payload_processor.sources.kubernetes.world import Collection, Observed
 from payload_processor.telemetry import logs, metrics
 
 # Short at the top, because this is also how long a returning server or a new CRD may go unnoticed.
@@ -23,6 +32,9 @@ STALENESS = metrics.gauge(
 LISTS = metrics.counter("ipp_kubernetes_lists_total", "Full lists that ended.", "resource")
 FAILURES = metrics.counter(
     "ipp_kubernetes_watch_errors_total", "Failed lists and watches; code 0 is no answer.", "resource", "code"
+)
+REFUSED = metrics.gauge(
+    "ipp_kubernetes_refused_objects", "Secrets or ConfigMaps that are too large to hold.", "resource"
 )
 
 
@@ -62,6 +74,9 @@ class Watcher:
         self._clock = trio.lowlevel.current_clock()
         self._stale_since: float | None = self._clock.current_time()
         STALENESS.labels(str(type)).set_function(self._staleness)
+        self._allowance = Allowance(type)
+        if type in BULKY_TYPES:
+            REFUSED.labels(str(type)).set_function(lambda: self._allowance.refused)
 
     def _staleness(self) -> float:
         return 0 if self._stale_since is None else self._clock.current_time() - self._stale_since
@@ -103,13 +118,13 @@ class Watcher:
             self._log.error("cannot watch, retrying", str(error))
 
     async def _list(self) -> None:
-        objects: dict[Key, Observed] = {}
-        version, next_page = "", ""
+        version, next_page, allowance = "", "", Allowance(self._type, self._allowance)
         try:
             while not version or next_page:
                 items, version, next_page = await self._api.list_page(self._type, self._namespace, next_page)
-                objects |= {key_of(item): observe(self._type, item) for item in items}
-                del items  # Or two pages would be in memory at once.
+                # Taken out, or two pages would be in memory at once.
+                while items:
+                    allowance.offer(items.pop())
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
@@ -119,13 +134,36 @@ class Watcher:
             self._missing = True
             return
         LISTS.labels(str(self._type)).inc()
-        await self._reports.send(Listed(self._type, Collection(Map(objects), version)))
+        held: dict[Key, Observed] = {}
+        for key, observed in allowance.take():
+            assert observed  # A list withdraws nothing.
+            held[key] = observed
+            if self._type == CONFIG_MAPS:
+                # Its YAML was read just now, and requests may be waiting.
+                await trio.lowlevel.checkpoint()
+        await self._reports.send(Listed(self._type, Collection(Map(held), version)))
+        self._allowance = allowance
         self._version, self._missing, self._stale_since = version, False, None
 
     async def _deliver(self, event: WatchEvent) -> None:
         version = event.manifest["metadata"]["resourceVersion"]
-        if event.type != "BOOKMARK":
-            observed = None if event.type == "DELETED" else observe(self._type, event.manifest)
-            await self._reports.send(Changed(self._type, key_of(event.manifest), observed, version))
+        if event.type == "DELETED":
+            self._allowance.withdraw(key_of(event.manifest))
+        elif event.type != "BOOKMARK":
+            self._allowance.offer(event.manifest)
+        await self._report_changes(version)
+        while self._allowance.returning:
+            # If this fails, no event will bring the object, but a list will.
+            self._version = ""
+            key, entry = self._allowance.returning.popitem()
+            found = await self._api.get(self._type, key)
+            # Any other version is on its way through the watch.
+            if found and found["metadata"]["resourceVersion"] == entry.version:
+                self._allowance.offer(found)
+                await self._report_changes(version)
         self._version = version
         await self._set_live(True)
+
+    async def _report_changes(self, version: str) -> None:
+        for key, observed in self._allowance.take():
+            await self._reports.send(Changed(self._type, key, observed, version))

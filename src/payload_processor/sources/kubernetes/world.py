@@ -8,10 +8,10 @@ import msgspec
 from immutables import Map
 
 from payload_processor.catalog.manifests import read_resource
-from payload_processor.catalog.resources import Key, Resource
+from payload_processor.catalog.resources import Key, Resource, Secret
 from payload_processor.formats.records import RecordError
 from payload_processor.sources.kubernetes.api import (
-    CONFIG_MAPS,
+    BULKY_TYPES,
     SECRETS,
     Manifest,
     ResourceType,
@@ -20,6 +20,9 @@ from payload_processor.sources.kubernetes.api import (
 )
 
 R = TypeVar("R", bound=Resource)
+
+# A fault names every bad item of a list.
+_LONGEST_FAULT = 2000
 
 
 @attrs.frozen
@@ -37,11 +40,18 @@ class Observed:
     fault: str
     # JSON takes a tenth of the memory of its dicts, and cannot be changed. Empty for what we never write.
     _encoded: bytes = attrs.field(repr=False)
+    # Why its content is not held.
+    refusal: str = ""
 
     def manifest(self) -> Manifest:
         """A copy of the caller's own."""
         manifest: Manifest = msgspec.json.decode(self._encoded)
         return manifest
+
+
+def refused(type: ResourceType, key: Key, version: str, why: str) -> Observed:
+    """A Secret stays without its data, so that its users can say what is wrong."""
+    return Observed(key, version, False, "", Secret(key, {}, why) if type == SECRETS else None, "", b"", why)
 
 
 def observe(type: ResourceType, manifest: Manifest) -> Observed:
@@ -53,10 +63,10 @@ def observe(type: ResourceType, manifest: Manifest) -> Observed:
         try:
             resource = read_resource(type.catalog_kind, manifest)
         except RecordError as error:
-            fault = str(error)
+            fault = str(error)[:_LONGEST_FAULT]
     # The items of a list may not say what they are.
     whole = manifest | {"apiVersion": type.api_version, "kind": type.kind, "metadata": metadata}
-    encoded = b"" if type in (SECRETS, CONFIG_MAPS) else msgspec.json.encode(whole)
+    encoded = b"" if type in BULKY_TYPES else msgspec.json.encode(whole)
     owner = (controller_of(manifest) or {}).get("name", "")
     # msgspec's buffer is up to half as large again as its content. A copy is not.
     encoded = bytes(memoryview(encoded))
