@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Sequence
 
-from payload_processor.formats.neutral.strings import LONG_BYTES
+from payload_processor.formats.neutral.pieces import LONG_BYTES
 
 _BEFORE_A_VALUE = re.compile(r'(?:":|[\[,])\s*')
 _value_at = json.JSONDecoder().raw_decode

@@ -8,7 +8,7 @@ from payload_processor.demo.providers.wire import encode
 from payload_processor.extproc import codec_betterproto
 from payload_processor.formats.json_object import JsonError, JsonObject
 from payload_processor.formats.multipart import Form, FormError
-from payload_processor.formats.neutral.strings import LONG_BYTES
+from payload_processor.formats.neutral.pieces import LONG_BYTES
 from payload_processor.transport.interface import GrpcError
 from tests.support import translation as t
 from tests.support.translation import CHAT, CONVERSE, GEMINI, MESSAGES, RESPONSES

@@ -4,7 +4,7 @@ import ctypes
 
 import trio
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # Left alone, glibc raises this to the size of each large block that is freed, up to 32 MiB. Later bodies
 # then grow in the heap, by copying, and leave holes that stay resident. Ordinary requests are below it.
 _OWN_MAPPING_BYTES = 512 << 10
@@ -21,6 +21,8 @@ async def give_memory_back() -> None:
         return
     libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
     libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
+    # A thread with a heap of its own could not use the holes in the main one.
+    libc.mallopt(_M_ARENA_MAX, 1)
     while True:
         await trio.sleep(_TRIM_SECONDS)
         libc.malloc_trim(ctypes.c_size_t(0))

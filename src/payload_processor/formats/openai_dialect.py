@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 
-import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
+from payload_processor.formats.neutral.arguments import from_input
 from payload_processor.formats.neutral.conversation import digest, joined_text
 from payload_processor.formats.neutral.fields import Fields
 from payload_processor.formats.neutral.media import media_type_of
+from payload_processor.formats.neutral.packing import (
+    collect,
+    draining,
+)
 from payload_processor.formats.neutral.reading import media_at, with_cache_marker
 from payload_processor.formats.neutral.request import (
     EFFORT_BUDGETS,
@@ -33,12 +37,11 @@ _SETTINGS: Mapping[str, Setting] = {
     "prompt_cache_retention": Setting.CACHE_RETENTION,
     "service_tier": Setting.SERVICE_TIER,
 }
-_FREEFORM_SCHEMA = {
-    "type": Raw(b'"object"'),
-    "properties": Raw(b'{"input":{"type":"string","description":"The whole input, as plain text."}}'),
-    "required": Raw(b'["input"]'),
-    "additionalProperties": Raw(b"false"),
-}
+_FREEFORM_SCHEMA = (
+    b'{"type":"object","properties":'
+    b'{"input":{"type":"string","description":"The whole input, as plain text."}},'
+    b'"required":["input"],"additionalProperties":false}'
+)
 _MAX_USER_CHARS = 64
 
 
@@ -60,9 +63,9 @@ def read_effort(fields: Fields, name: str) -> Thinking | None:
 
 def read_tool(entry: Fields, kind: str, spec: Fields) -> Tool:
     """`spec` holds the tool's members: Chat nests them in the entry and Responses does not."""
-    tool = Tool(spec.required("name"), spec.path, spec.text("description"), _FREEFORM_SCHEMA)
+    tool = Tool(spec.required("name"), spec.path, spec.checked_string("description"), _FREEFORM_SCHEMA)
     if kind == "function":
-        tool.schema, tool.strict = spec.members("parameters"), bool(spec.get("strict", bool))
+        tool.schema, tool.strict = spec.object_text("parameters"), bool(spec.get("strict", bool))
         return with_cache_marker(entry, tool)
     tool.freeform = True
     form = spec.child("format")
@@ -77,8 +80,8 @@ def read_tool(entry: Fields, kind: str, spec: Fields) -> Tool:
 def read_call(call_id: str, spec: Fields, *, freeform: bool) -> ToolCall:
     name, namespace = spec.required("name"), spec.text("namespace")
     if freeform:
-        return ToolCall(call_id, name, msgspec.json.encode({"input": spec.text("input")}).decode(), namespace)
-    return ToolCall(call_id, name, spec.text("arguments"), namespace)
+        return ToolCall(call_id, name, from_input(spec.checked_string("input")), namespace)
+    return ToolCall(call_id, name, spec.checked_string("arguments"), namespace)
 
 
 def read_tool_choice(body: Fields, request: Request, *, nested: bool) -> None:
@@ -92,7 +95,8 @@ def read_tool_choice(body: Fields, request: Request, *, nested: bool) -> None:
             return
         allowed = choice.child(kind) if nested else choice
         names = {_tool_named(each, each.text("type"), nested) for each in allowed.each("tools")}
-        request.tools = [tool for tool in request.tools if (tool.name, tool.namespace) in names]
+        kept = (tool for tool in draining(request.tools) if (tool.name, tool.namespace) in names)
+        request.tools = collect(Tool, kept)
         request.tool_choice = _choice_of(allowed.choice("mode", ("auto", "required")))
 
 
@@ -148,7 +152,6 @@ def read_audio(fields: Fields) -> Media:
 def write_settings(request: Request, effort: str | None) -> Json:
     """The members that both APIs take, and a report of what neither can."""
     settings = request.settings
-    request.keep_cache_markers(0)
     if request.prefill:
         request.dropped.add("prefill")
     user = settings.take(Setting.USER)
@@ -182,7 +185,8 @@ def write_json_schema(output: OutputFormat, schema: Json, request: Request) -> J
 
 def result_text(result: ToolResult) -> String:
     """Neither API has a flag for a tool that failed."""
-    return join("", ["Error: " if result.is_error else "", joined_text(result.parts)])
+    text = joined_text(result.parts)
+    return join("", ["Error: ", text]) if result.is_error else text
 
 
 class TokenDetails(Struct, gc=False):

@@ -15,9 +15,14 @@ from payload_processor.formats.names import ApiFormat
 from payload_processor.formats.neutral.conversation import provider_tool_name
 from payload_processor.formats.neutral.fields import Members
 from payload_processor.formats.neutral.output_limits import most_output_tokens
+from payload_processor.formats.neutral.pacing import LONG_REQUEST_BYTES, Pause, long_translation
+from payload_processor.formats.neutral.pieces import (
+    Piece,
+    encode_pieces,
+)
 from payload_processor.formats.neutral.reply import ClientTool, ReplyPlan
 from payload_processor.formats.neutral.request import Request, Setting, invalid
-from payload_processor.formats.neutral.strings import Json, Piece, encode_pieces
+from payload_processor.formats.neutral.strings import Json
 from payload_processor.formats.responses import read_request as responses_client
 from payload_processor.formats.responses import write_request as responses
 
@@ -58,10 +63,33 @@ def can_translate(client: ApiFormat, provider: ApiFormat) -> bool:
     return client in REQUEST_READERS and provider in _WRITERS
 
 
+def is_long(members: Members) -> bool:
+    return sum(map(len, members.values())) > LONG_REQUEST_BYTES
+
+
 def translate_request(
-    client: ApiFormat, members: Members, to: Destination, *, client_model: str, created: int, nonce: str
+    client: ApiFormat,
+    members: Members,
+    to: Destination,
+    *,
+    client_model: str,
+    created: int,
+    nonce: str,
+    pause: Pause | None = None,
 ) -> Translated:
-    """Raises Refusal. The body's `model` must be the provider's name for the model already."""
+    """Raises Refusal. The body's `model` must be the provider's name for the model already.
+
+    If the request `is_long`, `pause` is called every few milliseconds.
+    """
+    if not is_long(members):
+        return _translate(client, members, to, client_model, created, nonce)
+    with long_translation(pause):
+        return _translate(client, members, to, client_model, created, nonce)
+
+
+def _translate(
+    client: ApiFormat, members: Members, to: Destination, client_model: str, created: int, nonce: str
+) -> Translated:
     try:
         request = REQUEST_READERS[client](members)
         request.settings.cap(Setting.MAX_TOKENS, most_output_tokens(request.model))
@@ -82,7 +110,7 @@ def translate_request(
         stream=request.stream and not to.count_tokens,
         stream_usage=request.stream_usage,
         wants_reasoning=request.thinking is not None and not request.thinking.off,
-        tools={name: tool for name, tool in tools.items() if tool != ClientTool(name)},
+        tools=tools,
         stops=request.stops,
         echo=request.echo,
     )
@@ -90,12 +118,15 @@ def translate_request(
 
 
 def _client_tools(request: Request) -> dict[str, ClientTool]:
-    tools = {}
+    """Those that the provider knows by another name, or as another kind."""
+    tools, names = {}, set()
     for tool in request.tools:
         name = provider_tool_name(tool.name, tool.namespace)
-        if name in tools:
+        if name in names:
             raise invalid(tool.field, "has the name of an earlier tool")
-        tools[name] = ClientTool(tool.name, tool.namespace, tool.freeform)
+        names.add(name)
+        if name != tool.name or tool.namespace or tool.freeform:
+            tools[name] = ClientTool(tool.name, tool.namespace, tool.freeform)
     return tools
 
 

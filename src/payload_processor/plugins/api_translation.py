@@ -1,16 +1,20 @@
 """`api-translation`: fits the request to the chosen provider's API, and translates the reply back."""
 
+import functools
 import secrets
 import time
 from collections.abc import Iterable, Sequence
 
+import trio
+
+from payload_processor.actors.interleaving import interleaved
 from payload_processor.formats.compression import decodable
 from payload_processor.formats.gateway_marks import history_member, without_marks
 from payload_processor.formats.messages.write_request import API_VERSION
 from payload_processor.formats.names import COUNT_TOKENS
 from payload_processor.formats.neutral.reply import ReplyPlan
 from payload_processor.formats.translate_reply import ReplyTranslator
-from payload_processor.formats.translate_request import Destination, can_translate, translate_request
+from payload_processor.formats.translate_request import Destination, can_translate, is_long, translate_request
 from payload_processor.formats.upstream_paths import upstream_path
 from payload_processor.pipeline.limits import Limits
 from payload_processor.plugin_api import (
@@ -48,6 +52,11 @@ class ApiTranslation(RequestPlugin):
     last_stage = True
     follows_response = True
 
+    @functools.cached_property
+    def _long_translation(self) -> trio.Lock:
+        """One at a time: the budget keeps working room for one."""
+        return trio.Lock()
+
     async def on_request(self, request: Request) -> None:
         strip_client_credentials(request)
         client, target = request.client_format, request.target
@@ -71,7 +80,7 @@ class ApiTranslation(RequestPlugin):
             raise Refusal(Code.BadRequest, f"unsupported format combination: {client} → {provider}")
         elif request.reply_filter is None:
             to = Destination(provider, path, counting, _vertex_members(target))
-            _report(request, provider, self._translate(request, client, to))
+            _report(request, provider, await self._translate(request, client, to))
         else:
             # The chain lists this plugin twice, and the first has done it all.
             return
@@ -80,18 +89,25 @@ class ApiTranslation(RequestPlugin):
             request.headers.set("accept-encoding", decodable(offered))
         request.log.verbose("request api-translation completed successfully", input=client, output=provider)
 
-    def _translate(self, request: Request, client: ApiFormat, to: Destination) -> list[str]:
+    async def _translate(self, request: Request, client: ApiFormat, to: Destination) -> list[str]:
         body = request.body
         if not body.is_json:
             raise Refusal(Code.BadRequest, "a request to translate must be a JSON object")
-        translated = translate_request(
+        members = {name: raw for name in body if (raw := body.raw(name)) is not None}
+        translate = functools.partial(
+            translate_request,
             client,
-            {name: raw for name in body if (raw := body.raw(name)) is not None},
+            members,
             to,
             client_model=request.client_model,
             created=int(time.time()),
             nonce=secrets.token_hex(10),
         )
+        if is_long(members):
+            async with self._long_translation:
+                translated = await interleaved(lambda pause: translate(pause=pause))
+        else:
+            translated = translate()
         request.body, request.body_format = Body.of_json(*translated.body), to.api_format
         request.reply_filter = _TranslatedReply(client, to, translated.plan, self.context.limits)
         request.headers.remove_incoming(*_STALE_REQUEST_HEADERS)

@@ -1,9 +1,13 @@
 """A Chat Completions request, into the neutral one. Several of the error messages are the original's."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from payload_processor.formats import openai_dialect as openai
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral import reading
 from payload_processor.formats.neutral.fields import Fields, Members
+from payload_processor.formats.neutral.packing import Items, collect, draining, gathered, gathering
 from payload_processor.formats.neutral.request import (
     Media,
     Part,
@@ -11,6 +15,7 @@ from payload_processor.formats.neutral.request import (
     Request,
     Setting,
     Text,
+    Tool,
     Turn,
     printable,
     untranslatable,
@@ -28,12 +33,8 @@ def read_request(members: Members) -> Request:
         raise untranslatable("web_search_options")
     if set(body.strings("modalities")) - {"text"}:
         raise untranslatable("modalities")
-    request.turns = _turns(body)
-    for entry in body.each("tools"):
-        kind = entry.text("type") or "function"
-        if kind not in ("function", "custom"):
-            raise entry.unknown_type(kind)
-        request.tools.append(openai.read_tool(entry, kind, entry.child(kind)))
+    request.turns = collect(Turn, _turns(body))
+    request.tools = collect(Tool, map(_tool, body.each("tools")))
     openai.read_tool_choice(body, request, nested=True)
     openai.read_settings(body, request)
     reading.read_max_tokens(body, request, "max_completion_tokens", "max_tokens")
@@ -44,32 +45,41 @@ def read_request(members: Members) -> Request:
     return reading.end_request(body, request)
 
 
-def _turns(body: Fields) -> list[Turn]:
+def _kind(entry: Fields) -> str:
+    kind = entry.text("type") or "function"
+    if kind not in ("function", "custom"):
+        raise entry.unknown_type(kind)
+    return kind
+
+
+def _tool(entry: Fields) -> Tool:
+    kind = _kind(entry)
+    return openai.read_tool(entry, kind, entry.child(kind))
+
+
+def _turns(body: Fields) -> Iterator[Turn]:
     if not body.is_array("messages"):
         problem = "field is required" if body.peek("messages") is None else "must be an array"
         raise Refusal(Code.BadRequest, f"failed to extract messages: messages {problem}")
-    turns = []
     for index, raw in enumerate(body.items("messages")):
         if memoryview(raw)[0] != ord("{"):
             problem = f"message at index {index} is not an object"
             raise Refusal(Code.BadRequest, f"failed to extract messages: {problem}")
         message = body.nested(raw, f"messages[{index}]")
         turn = _turn(message, index)
-        if turn.parts:
-            reading.with_cache_marker(message, turn.parts[-1])
+        reading.mark_last(message, turn.parts)
         message.finish()
-        turns.append(turn)
-    return turns
+        yield turn
 
 
 def _turn(message: Fields, index: int) -> Turn:
     match role := message.text("role"):
         case "user":
-            return Turn("user", [*_content(message, media=True)])
+            return Turn("user", _content(message, media=True))
         case "assistant":
             return Turn("assistant", _assistant_parts(message))
         case "system" | "developer":
-            return Turn("system", [*_content(message, media=False)])
+            return Turn("system", _content(message, media=False))
         case "tool":
             call_id = message.text("tool_call_id")
             if not call_id:
@@ -80,10 +90,11 @@ def _turn(message: Fields, index: int) -> Turn:
     raise Refusal(Code.BadRequest, f"message at index {index} has unknown role '{printable(role)}'")
 
 
-def _content(message: Fields, *, media: bool) -> list[Text | Media]:
+def _content(message: Fields, *, media: bool) -> Items[Any]:
     if message.is_string("content"):
         return [Text(message.string("content"))]
-    return [reading.with_cache_marker(part, _part(part, media)) for part in message.each("content")]
+    parts = (reading.with_cache_marker(part, _part(part, media)) for part in message.each("content"))
+    return collect(Part, parts)
 
 
 def _part(part: Fields, media: bool) -> Text | Media:
@@ -101,26 +112,25 @@ def _part(part: Fields, media: bool) -> Text | Media:
     raise part.unknown_type(kind)
 
 
-def _assistant_parts(message: Fields) -> list[Part]:
+def _assistant_parts(message: Fields) -> Items[Part]:
     message.refuse("audio", "function_call")
     message.ignore("annotations", "parsed")
-    parts: list[Part] = []
+    parts, signed = gathering(Part), False
     for block in message.each("thinking_blocks"):
         block.ignore("index")
         parts.append(reading.thinking_block(block, block.text("type")))
+        signed = True
     thought = message.string("reasoning_content")
-    if thought and not parts:
+    if thought and not signed:
         parts.append(Reasoning(thought))
-    parts += _content(message, media=False)
+    parts.extend(draining(_content(message, media=False)))
     if refusal := message.text("refusal"):
         parts.append(Text(refusal))
     for entry in message.each("tool_calls"):
-        kind = entry.text("type") or "function"
-        if kind not in ("function", "custom"):
-            raise entry.unknown_type(kind)
+        kind = _kind(entry)
         spec = entry.child(kind)
         entry.ignore("index")
         spec.ignore("parsed_arguments")
         call = openai.read_call(entry.required("id"), spec, freeform=kind == "custom")
         parts.append(reading.with_cache_marker(entry, call))
-    return parts
+    return gathered(parts)

@@ -1,20 +1,35 @@
 """The neutral request, as a Chat Completions provider takes it."""
 
 import re
+from collections.abc import Iterator
 
 from payload_processor.formats import openai_dialect as openai
 from payload_processor.formats.neutral import media as files
-from payload_processor.formats.neutral.conversation import UNSIGNED_CALL, arrange, joined_text, media_of
+from payload_processor.formats.neutral.arguments import as_string
+from payload_processor.formats.neutral.conversation import UNSIGNED_CALL, arrange, joined_text
+from payload_processor.formats.neutral.packing import (
+    Items,
+    draining,
+    gathered,
+    gathering,
+    split,
+)
+from payload_processor.formats.neutral.pieces import (
+    array,
+    new_array,
+)
 from payload_processor.formats.neutral.request import (
+    Content,
     Media,
+    Part,
     Reasoning,
     Request,
     Setting,
     Signer,
     Text,
+    Tool,
     ToolCall,
     ToolResult,
-    Turn,
 )
 from payload_processor.formats.neutral.strings import Json, join, present
 from payload_processor.formats.openai_models import effort_for, is_reasoning_model
@@ -27,10 +42,11 @@ _AUDIO_FORMATS = {"audio/wav": "wav", "audio/mp3": "mp3"}
 
 def write_request(request: Request) -> Json:
     arrange(request, _CALL_ID, signers=(Signer.CHAT,))
+    request.keep_cache_markers(0)
     settings, effort = request.settings, effort_for(request, chat=True)
     body = {
         "model": request.model,
-        "messages": [message for turn in request.turns for message in _messages(turn, request.model)],
+        "messages": array(_messages(request)),
         **openai.write_settings(request, effort),
         **present(
             max_completion_tokens=settings.take(Setting.MAX_TOKENS),
@@ -46,12 +62,7 @@ def write_request(request: Request) -> Json:
             presence_penalty=settings.take_within(Setting.PRESENCE_PENALTY, -2, 2),
         )
     if request.tools:
-        functions = (openai.write_function(tool, request) for tool in request.tools)
-        # Servers that imitate the API may not know `strict`, so it is sent only when it is on.
-        body["tools"] = [
-            {"type": "function", "function": {name: value for name, value in each.items() if value}}
-            for each in functions
-        ]
+        body["tools"] = array(_tool(tool, request) for tool in draining(request.tools))
         if choice := request.tool_choice:
             named = {"type": "function", "function": {"name": choice.name}}
             body["tool_choice"] = named if choice.name else choice.mode
@@ -65,46 +76,65 @@ def write_request(request: Request) -> Json:
     return body
 
 
-def _messages(turn: Turn, model: str) -> list[Json]:
-    if turn.role == "system":
-        return [{"role": "system", "content": joined_text(turn.parts)}]
-    if turn.role == "assistant":
-        return [_assistant_message(turn, model)]
-    messages: list[Json] = []
-    content: list[Text | Media] = []
-    for part in turn.parts:
+def _tool(tool: Tool, request: Request) -> Json:
+    # Servers that imitate the API may not know `strict`, so it is sent only when it is on.
+    function = {name: value for name, value in openai.write_function(tool, request).items() if value}
+    return {"type": "function", "function": function}
+
+
+def _messages(request: Request) -> Iterator[Json]:
+    for turn in draining(request.turns):
+        parts = turn.parts
+        if turn.role == "system" or (isinstance(parts, list) and len(parts) == 1 and type(parts[0]) is Text):
+            yield {"role": turn.role, "content": joined_text(parts)}
+        elif turn.role == "assistant":
+            yield _assistant_message(parts, request.model)
+        else:
+            yield from _user_messages(parts)
+
+
+def _user_messages(parts: Items[Part]) -> Iterator[Json]:
+    said = gathering(Content)
+    for part in draining(parts):
         if isinstance(part, ToolResult):
+            attached, part.parts = split(part.parts, Media)
             text = openai.result_text(part)
             # A tool message holds only text, so its files follow in a user message.
-            if attached := media_of(part.parts):
-                content += [Text(f"Files from the result of tool call {part.call_id}:"), *attached]
+            if attached:
+                said.append(Text(f"Files from the result of tool call {part.call_id}:"))
+                said.extend(draining(attached))
                 text = text or "The result is in the files that follow."
-            messages.append({"role": "tool", "tool_call_id": part.call_id, "content": text})
+            yield {"role": "tool", "tool_call_id": part.call_id, "content": text}
         elif isinstance(part, Text | Media):
-            content.append(part)
+            said.append(part)
+    content = gathered(said)
     if len(content) == 1 and isinstance(content[0], Text):
-        messages.append({"role": "user", "content": content[0].text})
+        yield {"role": "user", "content": content[0].text}
     elif content:
-        messages.append({"role": "user", "content": [_part(part) for part in content]})
-    return messages
+        yield {"role": "user", "content": array(map(_part, draining(content)))}
 
 
-def _assistant_message(turn: Turn, model: str) -> Json:
-    calls: list[Json] = []
-    for call in (part for part in turn.parts if isinstance(part, ToolCall)):
-        function = {"name": call.name, "arguments": call.arguments.strip() or "{}"}
-        entry: Json = {"id": call.id, "type": "function", "function": function}
+def _assistant_message(parts: Items[Part], model: str) -> Json:
+    calls, texts, thoughts = new_array(), gathering(Text), gathering(Reasoning)
+    for part in draining(parts):
+        if not isinstance(part, ToolCall):
+            (texts if isinstance(part, Text) else thoughts).append(part)
+            continue
+        function = {"name": part.name, "arguments": as_string(part.arguments)}
+        entry: Json = {"id": part.id, "type": "function", "function": function}
         # Gemini wants its signatures back behind this API too.
-        if "gemini" in model and (call.signature or not calls):
-            entry["extra_content"] = {"google": {"thought_signature": call.signature or UNSIGNED_CALL}}
+        if "gemini" in model and (part.signature or not calls):
+            entry["extra_content"] = {"google": {"thought_signature": part.signature or UNSIGNED_CALL}}
         calls.append(entry)
-    message = {"role": "assistant", "content": joined_text(turn.parts) or (None if calls else "")}
+    message: Json = {"role": "assistant", "content": joined_text(gathered(texts)) or (None if calls else "")}
+    if not calls:
+        return message
     # Servers that send reasoning want it back with its calls, and reject the other's name for it.
-    thoughts = [part for part in turn.parts if isinstance(part, Reasoning)] if calls else []
-    if thoughts and (mark := thoughts[0].signature):
+    if (reasoning := gathered(thoughts)) and (mark := reasoning[0].signature):
         member = "reasoning" if mark.value == "reasoning" else "reasoning_content"
-        message[member] = join("\n", [part.text for part in thoughts])
-    return message | present(tool_calls=calls)
+        message[member] = join("\n", (part.text for part in draining(reasoning)))
+    message["tool_calls"] = calls
+    return message
 
 
 def _part(part: Text | Media) -> Json:
@@ -117,7 +147,8 @@ def _part(part: Text | Media) -> Json:
         audio = {"data": part.data, "format": _AUDIO_FORMATS[part.media_type]}
         return {"type": "input_audio", "input_audio": audio}
     if files.holds_text(part):
-        return {"type": "text", "text": f"{part.name}\n\n{files.text_of(part)}".removeprefix("\n\n")}
+        heading = f"{part.name}\n\n".removeprefix("\n\n")
+        return {"type": "text", "text": join("", [heading, files.text_of(part)])}
     if part.url or part.kind == "audio":
         raise files.unsupported(part)
     return {

@@ -1,16 +1,31 @@
 """The neutral request, as Bedrock's Converse takes it. What it accepts depends on who made the model."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from payload_processor.formats.messages import claude
 from payload_processor.formats.neutral import conversation, schemas
 from payload_processor.formats.neutral import media as files
+from payload_processor.formats.neutral.arguments import as_object, as_written
 from payload_processor.formats.neutral.conversation import FILLER
+from payload_processor.formats.neutral.packing import (
+    Items,
+    collect,
+    draining,
+    editing,
+    split,
+)
+from payload_processor.formats.neutral.pieces import (
+    JsonArray,
+    array,
+    new_array,
+)
 from payload_processor.formats.neutral.request import (
-    Cacheable,
+    CacheMarker,
+    Content,
     Media,
     Part,
     Reasoning,
@@ -47,25 +62,24 @@ def write_request(request: Request) -> Json:
     if maker not in ("anthropic", "amazon"):
         request.keep_cache_markers(0)
     elif not is_claude:
-        for tool in request.tools:
+        for tool in editing(request.tools):
             request.drop_cache_marker(tool)
     claude.fit_prompt(request)
     system = conversation.take_system(request)
     continues = request.prefill and claude.takes_prefill(request.model)
     conversation.frame_with_user_turns(request, may_end_with_assistant=continues)
-    if isinstance(last := request.turns[-1].parts[-1], Text) and request.turns[-1].role == "assistant":
-        last.text = str(last.text).rstrip()
+    conversation.trim_prefill(request)
     inference, additional = _claude_tuning(request) if is_claude else _other_tuning(request, maker)
     # Nova has no constrained decoding.
     text_format = _text_format(request) if maker != "amazon" else None
     if request.output and not text_format:
         system.append(schemas.json_instruction(request.output, request))
-    content = _Content(request, maker)
+    content, tools = _Content(request, maker), _declared_tools(request)
     return present(
-        system=content.blocks(system),
-        messages=[message for turn in request.turns for message in content.messages(turn)],
+        system=content.blocks(draining(system)),
+        messages=array(message for turn in draining(request.turns) for message in content.messages(turn)),
         inferenceConfig=inference,
-        toolConfig=_tool_config(request, may_be_strict=maker != "amazon"),
+        toolConfig=_tool_config(request, tools, may_be_strict=maker != "amazon"),
         outputConfig=present(textFormat=text_format),
         additionalModelRequestFields=additional,
         # Claude says which stop sequence it met only when asked.
@@ -133,33 +147,40 @@ def _withdraw_tools(request: Request) -> None:
     for tool in request.tools:
         request.drop_cache_marker(tool)
     request.tools = []
-    for turn in request.turns:
-        retold: list[Part] = []
-        for part in turn.parts:
-            if isinstance(part, ToolCall):
-                retold.append(
-                    Text(f"[Called {part.name} ({part.id}) with {part.arguments}]", cache=part.cache)
-                )
-            elif isinstance(part, ToolResult):
-                heading = f"[{'Error from' if part.is_error else 'Result of'} {part.call_id}]"
-                text = join("\n", [heading, conversation.joined_text(part.parts)])
-                retold += [Text(text, cache=part.cache), *conversation.media_of(part.parts)]
-            else:
-                retold.append(part)
-        turn.parts = retold
+    for turn in editing(request.turns):
+        turn.parts = collect(Part, _retold(turn.parts))
 
 
-def _cache_point(marked: Cacheable) -> list[Json]:
-    return [{"cachePoint": present(type="default", ttl=marked.cache.ttl)}] if marked.cache else []
+def _retold(parts: Items[Part]) -> Iterator[Part]:
+    for part in draining(parts):
+        if isinstance(part, ToolCall):
+            told = [f"[Called {part.name} ({part.id}) with ", as_written(part.arguments), "]"]
+            yield Text(join("", told), cache=part.cache)
+        elif isinstance(part, ToolResult):
+            heading = f"[{'Error from' if part.is_error else 'Result of'} {part.call_id}]"
+            attached, texts = split(part.parts, Media)
+            yield Text(join("\n", [heading, conversation.joined_text(texts)]), cache=part.cache)
+            yield from draining(attached)
+        else:
+            yield part
 
 
-def _tool_config(request: Request, *, may_be_strict: bool) -> Json:
+def _cache_point(marker: CacheMarker) -> Json:
+    return {"cachePoint": present(type="default", ttl=marker.ttl)}
+
+
+def _declared_tools(request: Request) -> Iterable[Tool]:
+    if request.tools:
+        return draining(request.tools)
     # A history with calls must declare tools, though the client offers none any more.
     called = (part.name for turn in request.turns for part in turn.parts if isinstance(part, ToolCall))
-    tools = request.tools or [
-        Tool(name, "tools", "No longer available. Do not call it.", {}) for name in dict.fromkeys(called)
-    ]
-    entries: list[Json] = []
+    return (
+        Tool(name, "tools", "No longer available. Do not call it.", b"{}") for name in dict.fromkeys(called)
+    )
+
+
+def _tool_config(request: Request, tools: Iterable[Tool], *, may_be_strict: bool) -> Json:
+    entries = new_array()
     for tool in tools:
         if tool.strict and not may_be_strict:
             request.dropped.add(f"{tool.field}.strict")
@@ -167,12 +188,20 @@ def _tool_config(request: Request, *, may_be_strict: bool) -> Json:
             name=tool.name, description=tool.description, strict=(tool.strict and may_be_strict) or None
         )
         spec["inputSchema"] = {"json": schemas.parameters_of(tool, request)}
-        entries += [{"toolSpec": spec}, *_cache_point(tool)]
+        entries.append({"toolSpec": spec})
+        if tool.cache:
+            entries.append(_cache_point(tool.cache))
     choice = request.tool_choice
     # Automatic choice is the default, and some models reject the member.
     if not choice or choice.mode != "required":
         return present(tools=entries)
     return {"tools": entries, "toolChoice": {"tool": {"name": choice.name}} if choice.name else {"any": {}}}
+
+
+def _take_files(results: Items[ToolResult]) -> Iterator[Media]:
+    for result in editing(results):
+        attached, result.parts = split(result.parts, Media)
+        yield from draining(attached)
 
 
 class _Content:
@@ -184,28 +213,34 @@ class _Content:
         self._documents = 0
 
     def messages(self, turn: Turn) -> list[Json]:
-        results: list[Part] = [part for part in turn.parts if isinstance(part, ToolResult)]
-        others: list[Part] = [part for part in turn.parts if not isinstance(part, ToolResult)]
-        if not self._rich_results:
-            held = (part.parts for part in turn.parts if isinstance(part, ToolResult))
-            others[:0] = [media for parts in held for media in conversation.media_of(parts)]
+        results, others = split(turn.parts, ToolResult)
+        if results and not self._rich_results:
+            others = collect(Part, itertools.chain(_take_files(results), draining(others)))
         # Llama and Mistral take nothing beside a result, and Claude takes no document.
-        has_document = any(media.kind == "document" for media in conversation.media_of(others))
+        has_document = any(type(part) is Media and part.kind == "document" for part in others)
         clash = others if self._maker in ("meta", "mistral") else has_document and self._maker == "anthropic"
+        # A document must have text beside it.
+        if has_document and Text not in map(type, others):
+            others.append(Text(FILLER))
         if results and clash:
             between = self._message("assistant", [Text(FILLER)])
-            return [self._message("user", results), between, self._message("user", others)]
-        return [self._message(turn.role, results + others)]
+            return [
+                self._message("user", draining(results)),
+                between,
+                self._message("user", draining(others)),
+            ]
+        return [self._message(turn.role, itertools.chain(draining(results), draining(others)))]
 
-    def _message(self, role: str, parts: list[Part]) -> Json:
-        blocks = self.blocks(parts)
-        # A document must have text beside it.
-        if any("document" in block for block in blocks) and not conversation.texts_of(parts):
-            blocks.append({"text": FILLER})
-        return {"role": role, "content": blocks}
+    def _message(self, role: str, parts: Iterable[Part]) -> Json:
+        return {"role": role, "content": self.blocks(parts)}
 
-    def blocks(self, parts: Sequence[Part]) -> list[Json]:
-        return [block for part in parts for block in (self._block(part), *_cache_point(part))]
+    def blocks(self, parts: Iterable[Part]) -> JsonArray:
+        blocks = new_array()
+        for part in parts:
+            blocks.append(self._block(part))
+            if part.cache:
+                blocks.append(_cache_point(part.cache))
+        return blocks
 
     def _block(self, part: Part) -> Json:
         match part:
@@ -214,7 +249,7 @@ class _Content:
             case Media():
                 return {part.kind: self._file(part)}
             case ToolCall():
-                arguments = conversation.arguments_object(part.arguments)
+                arguments = as_object(part.arguments)
                 return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": arguments}}
             case ToolResult():
                 return {"toolResult": self._result(part)}
@@ -227,16 +262,16 @@ class _Content:
 
     def _result(self, result: ToolResult) -> Json:
         rich = self._rich_results
-        kept = [
-            part for part in result.parts if (rich if isinstance(part, Media) else not is_blank(part.text))
-        ]
+        said = (part for part in draining(result.parts) if isinstance(part, Media) or not is_blank(part.text))
+        kept = collect(Content, said)
         if result.is_error and not (rich and kept):
             kept.insert(0, Text("Error"))
-        for media in conversation.media_of(kept):
-            if media.kind == "audio":
-                raise files.unsupported(media)
+        for part in kept:
+            if isinstance(part, Media) and part.kind == "audio":
+                raise files.unsupported(part)
         status = present(status="error" if result.is_error and rich else None)
-        return {"toolUseId": result.call_id, "content": self.blocks(kept or [Text("(no output)")]), **status}
+        blocks = self.blocks(draining(kept) if kept else [Text("(no output)")])
+        return {"toolUseId": result.call_id, "content": blocks, **status}
 
     def _file(self, media: Media) -> Json:
         if media.detail:

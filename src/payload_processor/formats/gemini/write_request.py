@@ -1,9 +1,20 @@
 """The neutral request, as Gemini takes it, from Google AI or from Vertex."""
 
 import re
+from collections.abc import Iterator
 
 from payload_processor.formats.neutral import conversation, schemas
+from payload_processor.formats.neutral.arguments import as_object
 from payload_processor.formats.neutral.media import unsupported
+from payload_processor.formats.neutral.packing import (
+    draining,
+    split,
+)
+from payload_processor.formats.neutral.pieces import (
+    JsonArray,
+    array,
+    new_array,
+)
 from payload_processor.formats.neutral.request import (
     Media,
     Reasoning,
@@ -49,13 +60,13 @@ def write_request(request: Request) -> Json:
             if "const" in each:
                 each["enum"] = [each.pop("const")]
         config |= present(responseMimeType="application/json", responseJsonSchema=schema)
-    declarations = [_declaration(tool, request) for tool in request.tools]
-    contents = (each for turn in request.turns for each in _results_apart(_content(turn, request, modern)))
+    calling = _calling(request) if request.tools else None
+    declarations = array(_declaration(tool, request) for tool in draining(request.tools))
     return present(
-        systemInstruction=present(parts=[{"text": part.text} for part in system]),
-        contents=[content for content in contents if content["parts"]],
+        systemInstruction=present(parts=array({"text": part.text} for part in draining(system))),
+        contents=array(each for turn in draining(request.turns) for each in _contents(turn, request, modern)),
         tools=declarations and [{"functionDeclarations": declarations}],
-        toolConfig=declarations and present(functionCallingConfig=_calling(request)),
+        toolConfig=present(functionCallingConfig=calling),
         generationConfig=config,
     )
 
@@ -133,48 +144,44 @@ def _calling(request: Request) -> Json | None:
     return {"mode": "AUTO"} if choice else None
 
 
-def _content(turn: Turn, request: Request, modern: bool) -> Json:
-    parts: list[Json] = []
-    attached: list[Json] = []
+def _contents(turn: Turn, request: Request, modern: bool) -> Iterator[Json]:
+    """Results have a turn of their own: Vertex takes text after one, in the same turn, for the model's."""
+    results, parts = new_array(), new_array()
     signature, first_call = "", True
-    for part in turn.parts:
+    for part in draining(turn.parts):
         match part:
             case Reasoning():
                 # A signature came on the text after it, or on an empty part at the end.
                 signature = part.signature.value if part.signature else ""
             case Text():
-                (attached or parts).append({"text": part.text, **present(thoughtSignature=signature)})
+                parts.append({"text": part.text, **present(thoughtSignature=signature)})
                 signature = ""
             case Media():
-                (attached or parts).append(_file(part, request))
+                parts.append(_file(part, request))
             case ToolCall():
                 call = present(id=part.id if modern else None, name=part.name)
-                call["args"] = conversation.arguments_object(part.arguments)
+                call["args"] = as_object(part.arguments)
                 # Of parallel calls only the first is signed.
                 signed = part.signature or signature or (conversation.UNSIGNED_CALL if first_call else None)
                 parts.append({"functionCall": call, **present(thoughtSignature=signed)})
                 signature, first_call = "", False
             case ToolResult():
-                parts.append({"functionResponse": _response(part, request, modern, attached)})
+                results.append({"functionResponse": _response(part, request, modern, parts)})
     if signature and parts:
         parts[-1].setdefault("thoughtSignature", signature)
-    return {"role": "model" if turn.role == "assistant" else "user", "parts": parts + attached}
+    if results:
+        yield {"role": "user", "parts": results}
+    if parts:
+        yield {"role": "model" if turn.role == "assistant" else "user", "parts": parts}
 
 
-def _results_apart(content: Json) -> list[Json]:
-    """Vertex takes text after a result, in the same turn, for the model's own."""
-    results = [part for part in content["parts"] if "functionResponse" in part]
-    others = [part for part in content["parts"] if "functionResponse" not in part]
-    return [content | {"parts": results}, content | {"parts": others}]
-
-
-def _response(result: ToolResult, request: Request, modern: bool, attached: list[Json]) -> Json:
+def _response(result: ToolResult, request: Request, modern: bool, attached: JsonArray) -> Json:
     if not result.name:
         raise invalid(result.field, "answers a tool call that is not in the conversation")
-    inside: list[Json] = []
-    for media in conversation.media_of(result.parts):
+    inside, (files, texts) = new_array(), split(result.parts, Media)
+    for media in draining(files):
         (inside if modern and media.data else attached).append(_file(media, request))
-    response = {"error" if result.is_error else "output": conversation.joined_text(result.parts)}
+    response = {"error" if result.is_error else "output": conversation.joined_text(texts)}
     return present(id=result.call_id if modern else None, name=result.name, response=response, parts=inside)
 
 

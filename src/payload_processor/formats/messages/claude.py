@@ -6,8 +6,10 @@ from msgspec import Struct
 
 from payload_processor.formats.neutral.conversation import FILLER
 from payload_processor.formats.neutral.output_limits import most_output_tokens
+from payload_processor.formats.neutral.packing import (
+    editing,
+)
 from payload_processor.formats.neutral.request import (
-    CacheMarker,
     Reasoning,
     Request,
     Setting,
@@ -64,19 +66,12 @@ def thinking_block(part: Reasoning) -> Json:
 
 def fit_prompt(request: Request) -> None:
     """Call after `arrange`."""
-    for turn in request.turns:
+    for turn in editing(request.turns):
         # A turn may not end in thinking, as one does that met its token limit.
         if isinstance(turn.parts[-1], Reasoning):
             turn.parts.append(Text(FILLER))
     request.keep_cache_markers(MAX_CACHE_MARKERS)
-    # A marker that lasts an hour may not follow a shorter one.
-    short_seen = False
-    for marked in request.cacheables():
-        if (marker := marked.cache) and marker.ttl and short_seen:
-            request.dropped.add(f"{marker.field}.ttl")
-            marked.cache = CacheMarker(marker.field)
-        short_seen = short_seen or not (marker and marker.ttl)
-    for number, tool in enumerate([tool for tool in request.tools if tool.strict]):
+    for number, tool in enumerate(tool for tool in editing(request.tools) if tool.strict):
         if number >= _MAX_STRICT_TOOLS or not fits_claude_strict(tool):
             request.dropped.add(f"{tool.field}.strict")
             tool.strict = False

@@ -3,9 +3,18 @@
 import re
 
 from payload_processor.formats.neutral import reading
+from payload_processor.formats.neutral.arguments import from_value
 from payload_processor.formats.neutral.fields import Fields, Members
+from payload_processor.formats.neutral.packing import (
+    Items,
+    collect,
+    draining,
+    gathered,
+    gathering,
+)
 from payload_processor.formats.neutral.request import (
     EFFORT_BUDGETS,
+    Content,
     Media,
     OutputFormat,
     Part,
@@ -20,7 +29,7 @@ from payload_processor.formats.neutral.request import (
     Turn,
     invalid,
 )
-from payload_processor.formats.neutral.strings import compact, join
+from payload_processor.formats.neutral.strings import join
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 # Claude Code opens its prompt with this. It differs each time, which defeats caches, and Bedrock rejects it.
@@ -34,14 +43,16 @@ def read_request(members: Members) -> Request:
     body.ignore_default("inference_geo", b'"global"')
     body.ignore_default("service_tier", b'"auto"')
     body.refuse("container", "mcp_servers", "inference_geo")
-    request.turns.append(Turn("system", _system(body)))
+    turns = gathering(Turn)
+    turns.append(Turn("system", _system(body)))
     if body.peek("messages") is None:
         raise invalid("messages", "is required")
+    role: Role = "system"
     for message in body.each("messages"):
         role = _ROLES[message.choice("role", _ROLES) or message.required("role")]
-        request.turns.append(Turn(role, _parts(message, "content", role)))
-    request.prefill = request.turns[-1].role == "assistant"
-    request.tools = [_tool(entry) for entry in body.each("tools")]
+        turns.append(Turn(role, _parts(message, "content", role)))
+    request.turns, request.prefill = gathered(turns), role == "assistant"
+    request.tools = collect(Tool, map(_tool, body.each("tools")))
     _read_tool_choice(body, request)
     reading.read_max_tokens(body, request, "max_tokens")
     request.stops = reading.read_stops(body, "stop_sequences")
@@ -52,20 +63,20 @@ def read_request(members: Members) -> Request:
     return reading.end_request(body, request)
 
 
-def _system(body: Fields) -> list[Part]:
+def _system(body: Fields) -> Items[Part]:
     parts = _parts(body, "system", "system")
     if parts and isinstance(first := parts[0], Text) and isinstance(first.text, str):
         text = _BILLING_LINE.sub("", first.text)
         if text != first.text:
-            first.text = text
+            parts[0] = Text(text, cache=first.cache)
             body.dropped.add("billing_header")
     return parts
 
 
-def _parts(holder: Fields, name: str, role: Role) -> list[Part]:
+def _parts(holder: Fields, name: str, role: Role) -> Items[Part]:
     if holder.is_string(name):
         return [Text(holder.string(name))]
-    parts: list[Part] = []
+    parts = gathering(Part)
     for block in holder.each(name):
         match kind := block.text("type"):
             case "thinking" | "redacted_thinking" if role == "assistant":
@@ -78,36 +89,36 @@ def _parts(holder: Fields, name: str, role: Role) -> list[Part]:
                 call_id = block.required("tool_use_id")
                 parts.append(reading.tool_result(block, call_id, _nested(block), bool(failed)))
             case _ if kind == "text" or role == "user":
-                parts += _content(block, kind)
+                parts.extend(draining(_content(block, kind)))
             case _:
                 raise block.unknown_type(kind)
-    return parts
+    return gathered(parts)
 
 
 def _call(block: Fields) -> ToolCall:
     block.ignore("caller")
     raw = block.raw("input")
     try:
-        arguments = "{}" if raw is None else compact(raw)
+        arguments = "{}" if raw is None else from_value(raw)
     except UnicodeDecodeError:
         raise invalid(block.field("input"), "must be UTF-8") from None
     return ToolCall(block.required("id"), block.required("name"), arguments)
 
 
-def _nested(holder: Fields, only: tuple[str, ...] = ()) -> list[Text | Media]:
+def _nested(holder: Fields, only: tuple[str, ...] = ()) -> Items[Content]:
     if holder.is_string("content"):
         return [Text(holder.string("content"))]
-    parts = []
+    parts = gathering(Content)
     for block in holder.each("content"):
         kind = block.text("type")
         if only and kind not in only:
             raise block.unknown_type(kind)
-        parts += _content(block, kind)
-    return parts
+        parts.extend(draining(_content(block, kind)))
+    return gathered(parts)
 
 
-def _content(block: Fields, kind: str) -> list[Text | Media]:
-    parts: list[Text | Media]
+def _content(block: Fields, kind: str) -> Items[Content]:
+    parts: Items[Content]
     match kind:
         case "text":
             block.ignore("parsed_output")
@@ -118,18 +129,23 @@ def _content(block: Fields, kind: str) -> list[Text | Media]:
         case "document":
             parts = _document(block)
         case "search_result":
-            parts = [Text(f"{block.text('title')}\n{block.text('source')}"), *_nested(block, ("text",))]
+            parts = _under([f"{block.text('title')}\n{block.text('source')}"], _nested(block, ("text",)))
         case "tool_reference":
             # Deferred tools are all sent at once, so the one that a search found is already there.
             parts = [Text(f"The tool {block.required('tool_name')} is available.")]
         case _:
             raise block.unknown_type(kind)
-    if parts:
-        reading.with_cache_marker(block, parts[-1])
+    reading.mark_last(block, parts)
     return parts
 
 
-def _document(block: Fields) -> list[Text | Media]:
+def _under(heading: list[str], parts: Items[Content]) -> Items[Content]:
+    for line in reversed(heading):
+        parts.insert(0, Text(line))
+    return parts
+
+
+def _document(block: Fields) -> Items[Content]:
     source, title, context = block.child("source"), block.text("title"), block.text("context")
     heading = [each for each in (title, context) if each]
     match kind := source.text("type"):
@@ -137,7 +153,7 @@ def _document(block: Fields) -> list[Text | Media]:
             source.ignore("media_type")
             return [Text(join("\n\n", [*heading, source.string("data")]))]
         case "content":
-            return [*map(Text, heading), *_nested(source, ("text", "image"))]
+            return _under(heading, _nested(source, ("text", "image")))
     document = _file(source, kind, image=False)
     document.name = title
     return [Text(context), document] if context else [document]
@@ -158,7 +174,8 @@ def _tool(entry: Fields) -> Tool:
     # Anthropic's own tools have a dated type and no schema: only Claude knows what they take.
     if (kind := entry.text("type")) not in ("", "custom"):
         raise entry.unknown_type(kind)
-    tool = Tool(entry.required("name"), entry.path, entry.text("description"), entry.members("input_schema"))
+    name, description = entry.required("name"), entry.checked_string("description")
+    tool = Tool(name, entry.path, description, entry.object_text("input_schema"))
     tool.strict = bool(entry.get("strict", bool))
     return reading.with_cache_marker(entry, tool)
 

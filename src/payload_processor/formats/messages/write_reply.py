@@ -5,7 +5,7 @@ from msgspec.json import encode
 from payload_processor.formats.errors import error_body
 from payload_processor.formats.messages.claude import thinking_block
 from payload_processor.formats.names import ApiFormat
-from payload_processor.formats.neutral.conversation import arguments_object
+from payload_processor.formats.neutral.arguments import as_object
 from payload_processor.formats.neutral.events import Failure, Finish, StopReason
 from payload_processor.formats.neutral.reply import Block, Fold, ReplyPlan, ReplyWriter
 from payload_processor.formats.neutral.request import Reasoning, Text, ToolCall
@@ -55,7 +55,7 @@ def _block(block: Block) -> Json:
         "type": "tool_use",
         "id": block.id,
         "name": block.name,
-        "input": arguments_object(block.arguments),
+        "input": as_object(block.arguments),
     }
 
 

@@ -1,13 +1,24 @@
 """The neutral request, as a Messages provider takes it."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.messages import claude
 from payload_processor.formats.neutral import conversation, schemas
 from payload_processor.formats.neutral import media as files
+from payload_processor.formats.neutral.arguments import as_object
+from payload_processor.formats.neutral.packing import (
+    Items,
+    collect,
+    draining,
+)
+from payload_processor.formats.neutral.pieces import (
+    JsonArray,
+    array,
+)
 from payload_processor.formats.neutral.request import (
     Cacheable,
+    Content,
     Media,
     Part,
     Reasoning,
@@ -31,9 +42,7 @@ def write_request(request: Request, *, takes_urls: bool = True) -> Json:
     claude.fit_prompt(request)
     system = conversation.take_system(request)
     conversation.frame_with_user_turns(request, may_end_with_assistant=claude.takes_prefill(request.model))
-    last = request.turns[-1].parts[-1]
-    if request.turns[-1].role == "assistant" and isinstance(last, Text):
-        last.text = str(last.text).rstrip()
+    conversation.trim_prefill(request)
     tuning = claude.take_tuning(request)
     schema = request.output and schemas.claude_output_schema(request.output, request)
     if request.output and not schema:
@@ -43,8 +52,10 @@ def write_request(request: Request, *, takes_urls: bool = True) -> Json:
         model=request.model,
         max_tokens=tuning.max_tokens or claude.DEFAULT_MAX_TOKENS,
         system=content.of(system) if any(part.cache for part in system) else conversation.joined_text(system),
-        messages=[{"role": turn.role, "content": content.of(turn.parts)} for turn in request.turns],
-        tools=[_tool(tool, request) for tool in request.tools],
+        messages=array(
+            {"role": turn.role, "content": content.of(turn.parts)} for turn in draining(request.turns)
+        ),
+        tools=array(_tool(tool, request) for tool in draining(request.tools)),
         tool_choice=_tool_choice(request),
         temperature=tuning.temperature,
         top_p=tuning.top_p,
@@ -101,10 +112,10 @@ class _Content:
         self._request = request
         self._takes_urls = takes_urls
 
-    def of(self, parts: Sequence[Part]) -> String | list[Json]:
+    def of(self, parts: Items[Any]) -> String | JsonArray:
         if len(parts) == 1 and isinstance(parts[0], Text) and not parts[0].cache:
             return parts[0].text
-        return [self._block(part) for part in parts]
+        return array(map(self._block, draining(parts)))
 
     def _block(self, part: Part) -> Json:
         block: Json
@@ -117,12 +128,16 @@ class _Content:
             case Reasoning():
                 return claude.thinking_block(part)
             case ToolCall():
-                arguments = conversation.arguments_object(part.arguments)
+                arguments = as_object(part.arguments)
                 block = {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
             case ToolResult():
-                said = [each for each in part.parts if isinstance(each, Media) or not is_blank(each.text)]
+                said = (
+                    each
+                    for each in draining(part.parts)
+                    if isinstance(each, Media) or not is_blank(each.text)
+                )
                 block = {"type": "tool_result", "tool_use_id": part.call_id}
-                block |= present(content=self.of(said), is_error=part.is_error or None)
+                block |= present(content=self.of(collect(Content, said)), is_error=part.is_error or None)
         return _marked(block, part)
 
     def _source(self, media: Media) -> Json:

@@ -2,25 +2,36 @@
 
 import base64
 import hashlib
+import itertools
 import re
-from collections.abc import Collection
-from operator import itemgetter
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from operator import attrgetter
+from typing import Any
 
-import msgspec
-from msgspec import Raw
-
+from payload_processor.formats.neutral.packing import (
+    Items,
+    Page,
+    collect,
+    draining,
+    editing,
+    gathered,
+    gathering,
+    stow,
+    unstow,
+)
 from payload_processor.formats.neutral.request import (
-    Media,
     Part,
     Reasoning,
     Request,
+    Role,
     Signer,
     Text,
     ToolCall,
     ToolResult,
     Turn,
 )
-from payload_processor.formats.neutral.strings import String, is_blank, join
+from payload_processor.formats.neutral.strings import String, is_blank, join, stripped
 
 # Stands where a provider needs some text and the client gave none.
 FILLER = "."
@@ -32,7 +43,7 @@ _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 PLAIN_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NOT_PLAIN = re.compile(r"[^A-Za-z0-9_-]")
 SIGNED = "__sig__"
-_RAW = msgspec.json.Decoder(Raw)
+_ROLE = attrgetter("role")
 
 
 def digest(text: str, length: int) -> str:
@@ -61,15 +72,36 @@ def split_call_id(call_id: str) -> tuple[str, str]:
         return call_id, ""
 
 
-def arguments_object(arguments: str) -> Raw:
-    """For APIs whose arguments are an object. Text that is not one is kept inside one."""
-    try:
-        raw = _RAW.decode(arguments.strip().encode() or b"{}")
-        if memoryview(raw)[0] == ord("{"):
-            return raw
-    except (msgspec.DecodeError, RecursionError):
-        pass
-    return Raw(msgspec.json.encode({"INVALID_JSON": arguments}))
+class _Answers:
+    """Pairs results with calls, which are numbered as they come."""
+
+    __slots__ = ("_later", "_waiting", "by_call", "first_of_turn")
+
+    def __init__(self) -> None:
+        self.by_call: list[ToolResult | Page[ToolResult] | None] = []
+        # The number of the current turn's first call.
+        self.first_of_turn = 0
+        # By the client's id: the call that is next to be answered, and those behind it.
+        self._waiting: dict[str, int] = {}
+        self._later: dict[str, deque[int]] = {}
+
+    def expect(self, call: ToolCall) -> None:
+        # Calls of one turn that share an id are answered in order; an older one is left unanswered.
+        if self._waiting.get(call.id, -1) >= self.first_of_turn:
+            self._later.setdefault(call.id, deque()).append(len(self.by_call))
+        else:
+            self._waiting[call.id] = len(self.by_call)
+            self._later.pop(call.id, None)
+        self.by_call.append(None)
+
+    def take(self, result: ToolResult) -> bool:
+        number = self._waiting.pop(result.call_id, None)
+        if number is None:
+            return False
+        if later := self._later.get(result.call_id):
+            self._waiting[result.call_id] = later.popleft()
+        self.by_call[number] = stow(result)
+        return True
 
 
 def arrange(request: Request, call_ids: re.Pattern[str], signers: Collection[Signer]) -> None:
@@ -77,61 +109,79 @@ def arrange(request: Request, call_ids: re.Pattern[str], signers: Collection[Sig
 
     Blank text goes, as does reasoning that none of `signers` signed.
     """
-    turns: list[Turn] = []
-    # By the client's id: each call still unanswered, its number, and the results that follow its turn.
-    waiting: dict[str, list[tuple[ToolCall, int, list[tuple[int, ToolResult]]]]] = {}
-    results_after: dict[int, list[tuple[int, ToolResult]]] = {}
-    used_ids: set[str] = set()
-    answered = False
-    for turn in request.turns:
-        for part in _sendable(request, turn, signers):
-            if isinstance(part, ToolResult) and (calls := waiting.get(part.call_id)):
-                call, number, results = calls.pop()
-                part.call_id, part.name, answered = call.id, call.name, True
-                results.append((number, part))
-                continue
-            if answered or not turns or turns[-1].role != turn.role:
-                turns.append(Turn(turn.role, []))
-                answered = False
-            turns[-1].parts.append(part)
-            if isinstance(part, ToolCall):
-                entry = (part, len(used_ids), results_after.setdefault(len(turns) - 1, []))
-                # Calls of one turn that share an id are answered in order; an older one is left unanswered.
-                same_id = waiting.setdefault(part.id, [])
-                if same_id and same_id[-1][2] is not entry[2]:
-                    same_id.clear()
-                same_id.insert(0, entry)
-                _respell(part, call_ids, used_ids)
-    request.turns = []
-    for index, turn in enumerate(turns):
-        _append(request.turns, turn)
-        if results := results_after.get(index, []):
-            _append(request.turns, Turn("user", [result for _, result in sorted(results, key=itemgetter(0))]))
-    for tool in request.tools:
+    request.turns, results = _without_answers(request, signers)
+    if results:
+        request.turns = _merged(_with_answers(request.turns, results, call_ids))
+    for tool in editing(request.tools):
         tool.name = provider_tool_name(tool.name, tool.namespace)
     if (choice := request.tool_choice) and choice.name:
         choice.name = provider_tool_name(choice.name, choice.namespace)
 
 
-def _sendable(request: Request, turn: Turn, signers: Collection[Signer]) -> list[Part]:
-    parts: list[Part] = []
-    for part in turn.parts:
-        if isinstance(part, Reasoning) and not (part.signature and part.signature.signer in signers):
+def _without_answers(request: Request, signers: Collection[Signer]) -> tuple[Items[Turn], list[Any]]:
+    """The turns, each ending where a call was answered, and each call's result or None."""
+    answers, turns, parts = _Answers(), gathering(Turn), gathering(Part)
+    role: Role | None = None
+    previous, last, answered = None, len(request.turns) - 1, False
+    for index, turn in enumerate(draining(request.turns)):
+        # Without its last turn, the model would take its own previous answer for one to continue.
+        needed = index == last and turn.role == "user" and previous != "user"
+        previous = turn.role
+        for part in _sendable(request, turn, signers, needed):
+            if type(part) is ToolResult and answers.take(part):
+                answered = True
+                continue
+            if answered or role != turn.role:
+                if role:
+                    turns.append(Turn(role, gathered(parts)))
+                    parts = gathering(Part)
+                role, answered, answers.first_of_turn = turn.role, False, len(answers.by_call)
+            if type(part) is ToolCall:
+                answers.expect(part)
+            parts.append(part)
+    if role:
+        turns.append(Turn(role, gathered(parts)))
+    return gathered(turns), answers.by_call
+
+
+def _sendable(request: Request, turn: Turn, signers: Collection[Signer], needed: bool) -> Iterator[Part]:
+    # Held back because it may yet get the marker of a blank text.
+    held: Part | None = None
+    for part in draining(turn.parts):
+        if type(part) is Reasoning and not (part.signature and part.signature.signer in signers):
             # Unsigned text is a summary for people to read, which no provider expects back.
             if part.signature:
                 request.dropped.add("reasoning_signature")
-        elif not (isinstance(part, Text) and is_blank(part.text)):
-            parts.append(part)
-        elif parts and part.cache and not isinstance(parts[-1], Reasoning):
-            parts[-1].cache = part.cache
+        elif not (type(part) is Text and is_blank(part.text)):
+            if held:
+                yield held
+            held = part
+        elif held and part.cache and type(held) is not Reasoning:
+            held.cache = part.cache
         else:
             request.drop_cache_marker(part)
-    # Without its last turn, the model would take its own previous answer for one to continue.
-    if not parts and turn.role == "user" and turn is request.turns[-1]:
-        previous = request.turns[-2:-1]
-        if not previous or previous[0].role != "user":
-            parts.append(Text(FILLER))
-    return parts
+    if held or needed:
+        yield held or Text(FILLER)
+
+
+def _with_answers(turns: Items[Turn], results: list[Any], call_ids: re.Pattern[str]) -> Iterator[Turn]:
+    used_ids: set[str] = set()
+    results.reverse()
+    for turn in draining(turns):
+        if turn.role != "assistant":
+            yield turn
+            continue
+        answers = gathering(Part)
+        for part in editing(turn.parts):
+            if type(part) is ToolCall:
+                _respell(part, call_ids, used_ids)
+                if stowed := results.pop():
+                    result: ToolResult = unstow(stowed)
+                    result.call_id, result.name = part.id, part.name
+                    answers.append(result)
+        yield turn
+        if parts := gathered(answers):
+            yield Turn("user", parts)
 
 
 def _respell(call: ToolCall, call_ids: re.Pattern[str], used_ids: set[str]) -> None:
@@ -142,24 +192,33 @@ def _respell(call: ToolCall, call_ids: re.Pattern[str], used_ids: set[str]) -> N
     used_ids.add(call.id)
 
 
-def _append(turns: list[Turn], turn: Turn) -> None:
-    if turns and turns[-1].role == turn.role:
-        turns[-1].parts += turn.parts
-    else:
-        turns.append(turn)
+def _merged(turns: Iterable[Turn]) -> Items[Turn]:
+    """Neighbours of one role become one turn."""
+    merged = gathering(Turn)
+    for _, group in itertools.groupby(turns, _ROLE):
+        neighbours = iter(group)
+        turn = next(neighbours)
+        if second := next(neighbours, None):
+            each_turn = itertools.chain((turn, second), neighbours)
+            turn = Turn(
+                turn.role, collect(Part, (part for each in each_turn for part in draining(each.parts)))
+            )
+        merged.append(turn)
+    return gathered(merged)
 
 
-def take_system(request: Request) -> list[Text]:
+def take_system(request: Request) -> Items[Text]:
     """For APIs with one system prompt: removes every system turn, wherever it stands."""
-    system: list[Text] = []
-    others: list[Turn] = []
-    for turn in request.turns:
+    system, others = gathering(Text), gathering(Turn)
+    alternating, role = True, None
+    for turn in draining(request.turns):
         if turn.role == "system":
-            system += texts_of(turn.parts)
+            system.extend(draining(turn.parts))
         else:
-            _append(others, turn)
-    request.turns = others
-    return system
+            others.append(turn)
+            alternating, role = alternating and role != turn.role, turn.role
+    request.turns = gathered(others) if alternating else _merged(draining(gathered(others)))
+    return gathered(system)
 
 
 def frame_with_user_turns(request: Request, *, may_end_with_assistant: bool) -> None:
@@ -172,13 +231,17 @@ def frame_with_user_turns(request: Request, *, may_end_with_assistant: bool) -> 
         turns.append(Turn("user", [Text(FILLER)]))
 
 
-def texts_of(parts: Collection[Part]) -> list[Text]:
-    return [part for part in parts if isinstance(part, Text)]
+def trim_prefill(request: Request) -> None:
+    """Claude rejects an answer to continue that ends in white space."""
+    turn = request.turns[-1]
+    if turn.role == "assistant" and isinstance(last := turn.parts[-1], Text):
+        last.text = stripped(last.text, left=False)
+        turn.parts[-1] = last
+        request.turns[-1] = turn
 
 
-def media_of(parts: Collection[Part]) -> list[Media]:
-    return [part for part in parts if isinstance(part, Media)]
-
-
-def joined_text(parts: Collection[Part], separator: str = "\n") -> String:
-    return join(separator, [part.text for part in texts_of(parts)])
+def joined_text(parts: Items[Any]) -> String:
+    """Drains `parts`."""
+    if isinstance(parts, list) and len(parts) == 1 and isinstance(parts[0], Text):
+        return parts[0].text
+    return join("\n", (part.text for part in draining(parts) if isinstance(part, Text)))

@@ -1,15 +1,21 @@
 """Reads a client's JSON one member at a time. Errors name the field; members left unread count as dropped."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from payload_processor.formats.errors import Code, Refusal
-from payload_processor.formats.neutral.request import Dropped, invalid, printable, untranslatable
-from payload_processor.formats.neutral.strings import LONG_BYTES, Json, LongString, String
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, Pace, current_pace, spend
+from payload_processor.formats.neutral.pieces import (
+    LONG_BYTES,
+    Encoded,
+    slices,
+)
+from payload_processor.formats.neutral.request import Dropped, ObjectText, invalid, printable, untranslatable
+from payload_processor.formats.neutral.strings import Json, LongString, String
 
 T = TypeVar("T")
 # The top-level members of a request's body.
@@ -17,11 +23,11 @@ Members = Mapping[str, Raw]
 
 # Each value costs some hundred bytes while it is translated. A long agent session has about 40,000.
 MAX_VALUES = 100_000
-# Text that is not left in place is held three times over. This much is about two million tokens.
+# Text that is not left in place is held twice. This much is about two million tokens.
 MAX_COPIED_BYTES = 8 << 20
 # Roles, types and ids: MAX_VALUES bounds them.
 _UNCOUNTED_BYTES = 32
-_TOO_MANY_COMMAS = re.compile(rb'(?:(?:[^",]++|"(?:[^"\\]++|\\.)*+")*+,){%d}+' % MAX_VALUES, re.DOTALL)
+_NOT_QUOTE_OR_COMMA = bytes(set(range(256)) - set(b'",'))
 
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 _ITEMS = msgspec.json.Decoder(list[Raw])
@@ -39,6 +45,8 @@ _EMPTY = (_NULL, Raw(b"[]"), Raw(b"{}"), Raw(b'""'))
 
 
 def _decode(decoder: msgspec.json.Decoder[T], raw: Raw | bytes, field: str, expected: str) -> T:
+    if len(raw) > LONG_BYTES:
+        spend(len(raw))
     try:
         return decoder.decode(raw)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -52,10 +60,30 @@ def refuse_too_many_values(name: str, raw: Raw) -> None:
         return
     text = memoryview(raw)
     # Counting all commas is quick, and spares nearly every request the search for those outside strings.
-    commas = sum(bytes(text[at : at + LONG_BYTES]).count(b",") for at in range(0, len(text), LONG_BYTES))
-    if commas >= MAX_VALUES and _TOO_MANY_COMMAS.match(text):
+    if sum(part.count(b",") for part in slices(text)) >= MAX_VALUES and _has_too_many_commas(text):
         message = f"'{printable(name)}' holds more than {MAX_VALUES} JSON values, too many to translate"
         raise Refusal(Code.PayloadTooLarge, message)
+
+
+def _has_too_many_commas(text: memoryview) -> bool:
+    commas, in_string, escape = 0, False, b""
+    for part in slices(text):
+        plain = (escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if plain.endswith(b"\\") else b""
+        runs = plain.translate(None, _NOT_QUOTE_OR_COMMA).split(b'"')
+        commas += sum(map(len, runs[in_string::2]))
+        in_string ^= len(runs) % 2 == 0
+        spend(4 * len(part))
+        if commas >= MAX_VALUES:
+            return True
+    return False
+
+
+def _one_by_one(items: list[Raw], pace: Pace) -> Iterator[Raw]:
+    items.reverse()
+    while items:
+        pace.spend(OBJECT_WORK + len(items[-1]))
+        yield items.pop()
 
 
 class _Copies:
@@ -154,15 +182,31 @@ class Fields:
             return LongString([memoryview(self._members.pop(name))[1:-1]], self._copies.add)
         return self.text(name)
 
+    def checked_string(self, name: str) -> String:
+        """Like `text` in what it counts and refuses, for a member that is seldom long."""
+        if len(self._members.get(name, _NULL)) <= LONG_BYTES or not self.is_string(name):
+            return self.get(name, str) or ""
+        raw = self._members.pop(name)
+        self._copies.add(len(raw))
+        string = LongString([memoryview(raw)[1:-1]])
+        try:
+            deque(string.texts("strict"), maxlen=0)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise invalid(self.field(name), "must be a string") from None
+        return string
+
     def strings(self, name: str) -> list[str]:
         """One string or an array of them."""
         raw = self.raw(name)
         value = [] if raw is None else _decode(_STRINGS, raw, self.field(name), "an array of strings")
         return [value] if isinstance(value, str) else value
 
-    def members(self, name: str) -> dict[str, Raw]:
+    def object_text(self, name: str) -> ObjectText:
         raw = self.raw(name)
-        return {} if raw is None else _decode(_MEMBERS, raw, self.field(name), "a JSON object")
+        if raw is None:
+            return b"{}"
+        _decode(_MEMBERS, raw, self.field(name), "a JSON object")
+        return bytes(raw) if len(raw) <= LONG_BYTES else Encoded([memoryview(raw)])
 
     def tree(self, name: str) -> Json:
         raw = self.raw(name)
@@ -176,9 +220,10 @@ class Fields:
         self._children.append(child)
         return child
 
-    def items(self, name: str) -> list[Raw]:
+    def items(self, name: str) -> Iterable[Raw]:
         raw = self._take(name)
-        return [] if raw is None else _decode(_ITEMS, raw, self.field(name), "an array")
+        items = [] if raw is None else _decode(_ITEMS, raw, self.field(name), "an array")
+        return _one_by_one(items, pace) if (pace := current_pace()) else items
 
     def each(self, name: str) -> Iterator["Fields"]:
         """The objects of an array. Each is finished when the next is asked for."""

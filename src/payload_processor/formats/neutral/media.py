@@ -1,9 +1,11 @@
 """Media types, and the other forms that a provider may need a file in."""
 
 import binascii
+import re
+from collections.abc import Iterable, Iterator
 
 from payload_processor.formats.neutral.request import Media, invalid, printable, untranslatable
-from payload_processor.formats.neutral.strings import String, join
+from payload_processor.formats.neutral.strings import String, decoded, join
 
 PDF = "application/pdf"
 # By file extension, which is also what Bedrock calls each format.
@@ -19,6 +21,7 @@ DOCUMENT_TYPES = {
     "xls": "application/vnd.ms-excel",
     "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
 }
+_NOT_BASE64 = bytes(byte for byte in range(128) if not re.match(rb"[A-Za-z0-9+/=]", bytes([byte])))
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 
 
@@ -32,9 +35,25 @@ def holds_text(media: Media) -> bool:
     return bool(media.data) and media.media_type.startswith(_TEXT_TYPES)
 
 
-def text_of(media: Media) -> str:
+def _from_base64(texts: Iterable[str]) -> Iterator[bytes]:
+    rest, padded = bytearray(), False
+    for text in texts:
+        letters = text.encode("ascii").translate(None, _NOT_BASE64)
+        rest += letters
+        # What padding means depends on all that follows it.
+        padded = padded or b"=" in letters
+        if not padded:
+            whole = len(rest) - len(rest) % 4
+            yield binascii.a2b_base64(rest[:whole])
+            del rest[:whole]
+    yield binascii.a2b_base64(rest)
+
+
+def text_of(media: Media) -> String:
     try:
-        return binascii.a2b_base64(str(media.data)).decode("utf-8-sig")
+        if isinstance(media.data, str):
+            return binascii.a2b_base64(media.data).decode("utf-8-sig")
+        return join("", decoded(_from_base64(media.data.texts()), encoding="utf-8-sig"))
     except ValueError:
         raise invalid(media.field, "must hold UTF-8 text in base64") from None
 

@@ -6,9 +6,14 @@ from typing import Literal, TypeVar
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral.fields import Fields
 from payload_processor.formats.neutral.media import media_type_of
+from payload_processor.formats.neutral.packing import (
+    Items,
+    editing,
+)
 from payload_processor.formats.neutral.request import (
     Cacheable,
     CacheMarker,
+    Content,
     Media,
     Part,
     Reasoning,
@@ -16,8 +21,8 @@ from payload_processor.formats.neutral.request import (
     Setting,
     Signature,
     Signer,
-    Text,
     ToolResult,
+    Turn,
     invalid,
 )
 from payload_processor.formats.neutral.strings import String, partition
@@ -33,6 +38,7 @@ _SAMPLING: Mapping[str, tuple[Setting, type]] = {
     "frequency_penalty": (Setting.FREQUENCY_PENALTY, float),
     "presence_penalty": (Setting.PRESENCE_PENALTY, float),
 }
+_MARKERS = ("cache_control", "prompt_cache_breakpoint")
 _NEVER_NEGATIVE = ("temperature", "top_p")
 # The gateway may have to look for stop sequences itself, in each piece of the reply.
 MAX_STOPS, MAX_STOP_CHARS = 64, 256
@@ -58,11 +64,28 @@ def begin_request(body: Fields) -> Request:
 
 def end_request(body: Fields, request: Request) -> Request:
     # A marker on the request itself stands for one on its last block.
-    parts = (part for turn in reversed(request.turns) for part in reversed(turn.parts))
-    if last := next((part for part in parts if not isinstance(part, Reasoning)), None):
-        with_cache_marker(body, last)
+    if _has_cache_marker(body):
+        _mark_last_block(body, request.turns)
     body.finish()
     return request
+
+
+def _has_cache_marker(fields: Fields) -> bool:
+    return fields.peek(_MARKERS[0]) is not None or fields.peek(_MARKERS[1]) is not None
+
+
+def _mark_last_block(body: Fields, turns: Items[Turn]) -> None:
+    for turns_after, turn in enumerate(reversed(turns)):
+        for parts_after, part in enumerate(reversed(turn.parts)):
+            if not isinstance(part, Reasoning):
+                turn.parts[~parts_after] = with_cache_marker(body, part)
+                turns[~turns_after] = turn
+                return
+
+
+def mark_last(fields: Fields, parts: Items[Marked]) -> None:
+    if parts and _has_cache_marker(fields):
+        parts[-1] = with_cache_marker(fields, parts[-1])
 
 
 def read_max_tokens(body: Fields, request: Request, *names: str) -> None:
@@ -84,7 +107,7 @@ def read_stops(body: Fields, name: str) -> list[str]:
 
 def with_cache_marker(fields: Fields, marked: Marked) -> Marked:
     """Anthropic's marker is accepted from OpenAI's clients too, as other gateways accept it."""
-    for name in ("cache_control", "prompt_cache_breakpoint"):
+    for name in _MARKERS:
         if fields.peek(name) is not None:
             marker = fields.child(name)
             marker.ignore("type", "mode")
@@ -94,12 +117,10 @@ def with_cache_marker(fields: Fields, marked: Marked) -> Marked:
     return marked
 
 
-def tool_result(
-    fields: Fields, call_id: str, parts: list[Text | Media], is_error: bool = False
-) -> ToolResult:
+def tool_result(fields: Fields, call_id: str, parts: Items[Content], is_error: bool = False) -> ToolResult:
     result = ToolResult(call_id, fields.path, parts, is_error)
     # Not every provider takes a marker inside a result, and each takes one after it.
-    for part in parts:
+    for part in editing(parts):
         result.cache, part.cache = part.cache or result.cache, None
     return with_cache_marker(fields, result)
 

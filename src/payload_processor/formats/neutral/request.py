@@ -2,11 +2,20 @@
 
 import enum
 import re
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Raw, Struct
 
 from payload_processor.formats.errors import Code, Refusal
+from payload_processor.formats.neutral.arguments import Arguments
+from payload_processor.formats.neutral.packing import (
+    Items,
+    editing,
+)
+from payload_processor.formats.neutral.pieces import (
+    Encoded,
+)
 from payload_processor.formats.neutral.strings import Json, String
 
 _INDEX = re.compile(r"\[\d+\]")
@@ -50,7 +59,7 @@ class Signer(enum.StrEnum):
     CHAT = "chat"
 
 
-class Signature(Struct, frozen=True, gc=False):
+class Signature(Struct, frozen=True, gc=False, array_like=True):
     signer: Signer
     value: str
 
@@ -66,14 +75,14 @@ class Signature(Struct, frozen=True, gc=False):
         return cls(Signer(mark), value) if value and mark in tuple(Signer) else cls(native, text)
 
 
-class CacheMarker(Struct, frozen=True):
+class CacheMarker(Struct, frozen=True, array_like=True):
     """Asks the provider to cache the prompt up to here."""
 
     field: str
     ttl: str | None = None
 
 
-class Cacheable(Struct, kw_only=True):
+class Cacheable(Struct, kw_only=True, array_like=True, tag=True):
     cache: CacheMarker | None = None
 
 
@@ -102,18 +111,21 @@ class Reasoning(Cacheable):
 class ToolCall(Cacheable):
     id: str
     name: str
-    # JSON text as a model wrote it, so not always valid. In a reply, a free-form tool's input.
-    arguments: str
+    # In a reply, a free-form tool's input.
+    arguments: Arguments
     namespace: str = ""
     freeform: bool = False
     # Gemini signs calls.
     signature: str = ""
 
 
+Content = Text | Media
+
+
 class ToolResult(Cacheable):
     call_id: str
     field: str
-    parts: list[Text | Media]
+    parts: Items[Content]
     is_error: bool = False
     # The tool's name, once the result has been paired with its call.
     name: str = ""
@@ -123,17 +135,24 @@ Part = Text | Media | Reasoning | ToolCall | ToolResult
 Role = Literal["system", "user", "assistant"]
 
 
-class Turn(Struct):
+class Turn(Struct, array_like=True):
     role: Role
-    parts: list[Part]
+    parts: Items[Part]
+
+
+# The text of a JSON object, which stays in the client's body if it is long.
+if TYPE_CHECKING:
+    ObjectText = bytes | Encoded
+else:
+    ObjectText = Any
 
 
 class Tool(Cacheable):
     name: str
     field: str
-    description: str
-    # The members of the arguments' JSON Schema.
-    schema: dict[str, Raw]
+    description: String
+    # The arguments' JSON Schema.
+    schema: ObjectText
     strict: bool = False
     namespace: str = ""
     # The client wants plain text, which providers get as a function with one parameter, `input`.
@@ -246,8 +265,8 @@ class Request:
         self.model = model
         self.dropped = dropped
         self.settings = Settings(dropped)
-        self.turns: list[Turn] = []
-        self.tools: list[Tool] = []
+        self.turns: Items[Turn] = []
+        self.tools: Items[Tool] = []
         self.tool_choice: ToolChoice | None = None
         self.output: OutputFormat | None = None
         self.thinking: Thinking | None = None
@@ -260,16 +279,35 @@ class Request:
         # Members of the request that the client's API repeats in its reply.
         self.echo: dict[str, Raw] = {}
 
-    def cacheables(self) -> list[Cacheable]:
-        """All that holds a cache marker, in the order of the provider's prompt."""
-        turns = sorted(self.turns, key=lambda turn: turn.role != "system")
-        everything = [*self.tools, *(part for turn in turns for part in turn.parts)]
-        return [each for each in everything if each.cache]
+    def cache_markers(self) -> list[str | None]:
+        """The lifetime of each marker."""
+        markers = [tool.cache.ttl for tool in self.tools if tool.cache]
+        return markers + [part.cache.ttl for turn in self.turns for part in turn.parts if part.cache]
+
+    def cacheables(self) -> Iterator[Cacheable]:
+        """All that holds a cache marker, in the order of the provider's prompt, for `editing`."""
+        yield from (tool for tool in editing(self.tools) if tool.cache)
+        for system in (True, False):
+            for turn in editing(self.turns):
+                if (turn.role == "system") is system:
+                    for part in editing(turn.parts):
+                        if part.cache:
+                            yield part
 
     def keep_cache_markers(self, most: int) -> None:
-        """Keeps the last ones, which cover the longest prefixes."""
-        for each in self.cacheables()[::-1][most:]:
-            self.drop_cache_marker(each)
+        """Keeps the last ones, which cover the longest prefixes. No long-lived one may follow a short one."""
+        lifetimes = self.cache_markers()
+        excess, short_seen = len(lifetimes) - most, False
+        if excess <= 0 and len(set(lifetimes)) <= 1:
+            return
+        for number, marked in enumerate(self.cacheables()):
+            if number < excess:
+                self.drop_cache_marker(marked)
+            elif (marker := marked.cache) and marker.ttl and short_seen:
+                self.dropped.add(f"{marker.field}.ttl")
+                marked.cache = CacheMarker(marker.field)
+            elif marker and not marker.ttl:
+                short_seen = True
 
     def drop_cache_marker(self, marked: Cacheable) -> None:
         if marked.cache:

@@ -6,10 +6,16 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
+from payload_processor.formats.neutral.pieces import (
+    LONG_BYTES,
+    Encoded,
+)
 from payload_processor.formats.neutral.request import OutputFormat, Request, Text, Tool, invalid
 from payload_processor.formats.neutral.strings import Json
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
+_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 _TREE = msgspec.json.Decoder(float_hook=Raw)
 # What Claude's constrained decoding knows. Its SDK moves any other keyword into the description.
 _CLAUDE_KEYWORDS = frozenset(
@@ -37,6 +43,7 @@ def subschemas(root: Any) -> Iterator[Json]:
         schema = pending.pop()
         if not isinstance(schema, dict):
             continue
+        spend(OBJECT_WORK)
         yield schema
         for keyword in ("properties", "$defs", "definitions"):
             if isinstance(named := schema.get(keyword), dict):
@@ -60,17 +67,26 @@ def _describe(schema: Json, keywords: Json) -> None:
     schema["description"] = f"{described}\n\n{note}" if described else note
 
 
+def _members(tool: Tool) -> dict[str, Raw]:
+    return _MEMBERS.decode(tool.schema if isinstance(tool.schema, bytes) else tool.schema.pieces[0])
+
+
 def _tree(tool: Tool) -> Json:
     try:
-        return {keyword: _TREE.decode(raw) for keyword, raw in tool.schema.items()}
+        return {keyword: _TREE.decode(raw) for keyword, raw in _members(tool).items()}
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise invalid(tool.field, "has a schema that cannot be read") from None
 
 
 def parameters_of(tool: Tool, request: Request, *, may_combine: bool = False) -> Json:
     """The tool's schema with a plain object at its root, which most providers demand."""
-    if may_combine or not any(keyword in tool.schema for keyword in _COMBINATORS):
-        return {"type": "object", **tool.schema}
+    members: Json = _members(tool)
+    if may_combine or members.keys().isdisjoint(_COMBINATORS):
+        if isinstance(tool.schema, Encoded):
+            members |= {
+                name: Encoded([memoryview(raw)]) for name, raw in members.items() if len(raw) > LONG_BYTES
+            }
+        return {"type": "object", **members}
     schema = _tree(tool)
     combined = {keyword: schema.pop(keyword) for keyword in _COMBINATORS if keyword in schema}
     properties: Json = {}

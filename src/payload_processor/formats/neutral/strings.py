@@ -1,19 +1,24 @@
-"""JSON strings too long to copy, such as an image in base64, and an encoder that leaves them in place."""
+"""JSON strings too long to copy, such as an image in base64, and the work that is done on them in slices."""
 
+import codecs
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-Json = dict[str, Any]
-Piece = bytes | memoryview
+from payload_processor.formats.neutral.pacing import current_pace, spend
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Buffer, Piece, slices
 
-# Below this size a copy costs less than keeping track of a slice.
-LONG_BYTES = 32 << 10
+Json = dict[str, Any]
+
 # More than the header of any `data:` URL.
 _START_BYTES = 1024
 _SPACES = re.compile(rb"(?: |\\[fnrt]|\\u00(?:0[9a-dA-D]|20))*+")
+# An escape, or a pair of them, that the end of a slice has cut.
+_CUT_ESCAPE = re.compile(r"(?:\\u[dD][89abAB][0-9a-fA-F]{2})?(?:\\(?:u[0-9a-fA-F]{0,3})?)?\Z")
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
+_decode = msgspec.json.Decoder(str).decode
 
 
 class LongString:
@@ -26,28 +31,86 @@ class LongString:
         self.pieces, self.on_copy = pieces, on_copy
 
     def __str__(self) -> str:
+        return "".join(self.texts())
+
+    def texts(self, errors: str = "replace") -> Iterator[str]:
+        """The text, a little at a time: one emoji makes a `str` take four bytes for every character."""
         if self.on_copy:
             self.on_copy(sum(map(len, self.pieces)))
-        return msgspec.json.decode(b"".join((b'"', *self.pieces, b'"')).decode(errors="replace"), type=str)
+        rest = ""
+        for text in decoded(self.pieces, errors):
+            text = rest + text
+            # Blanking out escaped backslashes leaves those that open an escape.
+            cut = _CUT_ESCAPE.search(text.replace("\\\\", "__"), max(len(text) - _LONGEST_ESCAPE, 0))
+            end = cut.start() if cut else len(text)
+            rest = text[end:]
+            yield _decode(f'"{text[:end]}"')
+        yield _decode(f'"{rest}"')
+
+    def json(self) -> Iterable[Piece]:
+        return (b'"', *self.pieces, b'"')
 
 
-# `str()` gives the text of either.
-String = str | LongString
+# `str()` gives the text of either. msgspec, which packs them, takes no union with a class of ours.
+if TYPE_CHECKING:
+    String = str | LongString
+else:
+    String = Any
 
 
-def join(separator: str, strings: Sequence[String]) -> String:
-    short = [string for string in strings if isinstance(string, str)]
-    if len(short) == len(strings):
-        return separator.join(short)
-    pieces: list[Piece] = []
-    for string in strings:
-        pieces += _pieces(separator)
-        pieces += _pieces(string)
-    return LongString(pieces[1:])
+def decoded(pieces: Iterable[Piece], errors: str = "strict", encoding: str = "utf-8") -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    for piece in pieces:
+        for part in slices(piece):
+            spend(4 * len(part))
+            yield decoder.decode(part)
+    yield decoder.decode(b"", final=True)
 
 
-def _pieces(string: String) -> Sequence[Piece]:
-    return [msgspec.json.encode(string)[1:-1]] if isinstance(string, str) else string.pieces
+def escaped(text: str) -> bytes:
+    return msgspec.json.encode(text)[1:-1]
+
+
+def join(separator: str, strings: Iterable[String]) -> String:
+    """A `str`, unless one of the strings is long or they come to that."""
+    short: list[str] = []
+    size, rest = 0, iter(strings)
+    for string in rest:
+        if not isinstance(string, str) or (size > LONG_BYTES and current_pace()):
+            return _join_long(separator, [*short, string], rest)
+        short.append(string)
+        size += len(string) + len(separator)
+    return separator.join(short)
+
+
+def _join_long(separator: str, *runs: Iterable[String]) -> LongString:
+    buffer, before, between = Buffer(), b"", escaped(separator)
+    for strings in runs:
+        for string in strings:
+            buffer.write(before)
+            for piece in [escaped(string)] if isinstance(string, str) else string.pieces:
+                buffer.write(piece)
+            before = between
+    return LongString(buffer.pieces())
+
+
+def stripped(string: String, *, left: bool = True) -> String:
+    if isinstance(string, str):
+        return string.strip() if left else string.rstrip()
+    return join("", strip_texts(string.texts(), left=left))
+
+
+def strip_texts(texts: Iterable[str], *, left: bool = True) -> Iterator[str]:
+    spaces: list[str] = []
+    for text in texts:
+        if left:
+            text = text.lstrip()
+            left = not text
+        if said := text.rstrip():
+            yield from spaces
+            yield said
+            spaces = []
+        spaces.append(text[len(said) :])
 
 
 def partition(string: String, mark: str) -> tuple[str, String]:
@@ -68,22 +131,6 @@ def is_blank(string: String) -> bool:
     if isinstance(string, str):
         return not string or string.isspace()
     return all(map(_SPACES.fullmatch, string.pieces))
-
-
-def encode_pieces(value: Json) -> list[Piece]:
-    """JSON in pieces, of which the long strings are slices of the client's body."""
-    long: list[LongString] = []
-
-    def leave_gap(string: LongString) -> msgspec.Raw:
-        long.append(string)
-        # JSON never holds a bare NUL.
-        return msgspec.Raw(b'"\0"')
-
-    first, *others = msgspec.json.encode(value, enc_hook=leave_gap).split(b"\0")
-    pieces: list[Piece] = [first]
-    for string, after in zip(long, others, strict=True):
-        pieces += (*string.pieces, after)
-    return pieces
 
 
 def compact(raw: msgspec.Raw) -> str:

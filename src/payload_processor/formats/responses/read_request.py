@@ -1,14 +1,29 @@
 """A Responses request, into the neutral one. Nothing is stored here, so it must hold the whole history."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
 from payload_processor.formats import openai_dialect as openai
 from payload_processor.formats.neutral import reading
 from payload_processor.formats.neutral.fields import Fields, Members
+from payload_processor.formats.neutral.packing import (
+    Items,
+    Page,
+    collect,
+    draining,
+    gathered,
+    gathering,
+    stow,
+    unstow,
+)
+from payload_processor.formats.neutral.pieces import (
+    LONG_BYTES,
+)
 from payload_processor.formats.neutral.request import (
     Media,
+    Part,
     Reasoning,
     Request,
     Role,
@@ -22,7 +37,7 @@ from payload_processor.formats.neutral.request import (
     invalid,
     untranslatable,
 )
-from payload_processor.formats.neutral.strings import LONG_BYTES, join
+from payload_processor.formats.neutral.strings import join
 
 _ROLES: dict[str, Role] = {
     "user": "user",
@@ -36,6 +51,8 @@ _ECHOED = (
 )
 # An echo is kept for as long as the reply lasts.
 _MAX_ECHO_BYTES = 4 * LONG_BYTES
+# Tools that the history declares, by name and namespace.
+_Added = dict[tuple[str, str], Tool | Page[Tool]]
 
 
 def read_request(members: Members) -> Request:
@@ -54,14 +71,16 @@ def read_request(members: Members) -> Request:
         request.dropped.add("include")
     if body.peek("input") is None and body.peek("instructions") is None:
         raise invalid("input", "is required")
-    request.tools = list(_tools(body))
-    request.turns.append(Turn("system", [Text(body.string("instructions"))]))
+    request.tools = collect(Tool, _tools(body))
+    turns = gathering(Turn)
+    turns.append(Turn("system", [Text(body.string("instructions"))]))
     if body.is_string("input"):
-        request.turns.append(Turn("user", [Text(body.string("input"))]))
-    added: dict[tuple[str, str], Tool] = {}
-    request.turns += [_turn(item, added) for item in body.each("input")]
-    request.tools = [tool for tool in request.tools if (tool.name, tool.namespace) not in added]
-    request.tools += added.values()
+        turns.append(Turn("user", [Text(body.string("input"))]))
+    added: _Added = {}
+    turns.extend(_turn(item, added) for item in body.each("input"))
+    request.turns = gathered(turns)
+    if added:
+        request.tools = collect(Tool, _with_added(request.tools, added))
     openai.read_tool_choice(body, request, nested=False)
     openai.read_settings(body, request)
     reading.read_max_tokens(body, request, "max_output_tokens")
@@ -74,6 +93,12 @@ def read_request(members: Members) -> Request:
         Thinking("reasoning") if summarised else None
     )
     return reading.end_request(body, request)
+
+
+def _with_added(tools: Items[Tool], added: _Added) -> Iterator[Tool]:
+    yield from (tool for tool in draining(tools) if (tool.name, tool.namespace) not in added)
+    for key in list(added):
+        yield unstow(added.pop(key))
 
 
 def _tools(holder: Fields, namespace: str = "", about: str = "") -> Iterator[Tool]:
@@ -92,12 +117,12 @@ def _tools(holder: Fields, namespace: str = "", about: str = "") -> Iterator[Too
             raise entry.unknown_type(kind)
 
 
-def _turn(item: Fields, added: dict[tuple[str, str], Tool]) -> Turn:
+def _turn(item: Fields, added: _Added) -> Turn:
     item.ignore("id", "status", "parsed_arguments")
     match kind := item.text("type"):
         case "message" | "":
             role = _ROLES[item.choice("role", _ROLES) or item.required("role")]
-            return Turn(role, [*_content(item, "content", media=role == "user")])
+            return Turn(role, _content(item, "content", media=role == "user"))
         case "function_call" | "custom_tool_call":
             call = openai.read_call(item.required("call_id"), item, freeform=kind == "custom_tool_call")
             return Turn("assistant", [call])
@@ -108,29 +133,28 @@ def _turn(item: Fields, added: dict[tuple[str, str], Tool]) -> Turn:
         case "additional_tools":
             # Codex declares its tools here for some models. No other API can add a tool part-way.
             item.ignore("role")
-            added.update(((tool.name, tool.namespace), tool) for tool in _tools(item))
+            added.update(((tool.name, tool.namespace), stow(tool)) for tool in _tools(item))
             return Turn("system", [])
         case "reasoning":
             summary, content = _reasoning_texts(item, "summary"), _reasoning_texts(item, "content")
             signature = Signature.parse(item.text("encrypted_content"), Signer.OPENAI)
-            return Turn(
-                "assistant", [Reasoning(join("\n\n", [part.text for part in content or summary]), signature)]
-            )
+            text = join("\n\n", (part.text for part in draining(content or summary)))
+            return Turn("assistant", [Reasoning(text, signature)])
     raise item.unknown_type(kind)
 
 
-def _reasoning_texts(item: Fields, name: str) -> list[Text]:
-    texts = []
+def _reasoning_texts(item: Fields, name: str) -> Items[Text]:
+    texts = gathering(Text)
     for part in item.each(name):
         part.ignore("type")
         texts.append(Text(part.string("text")))
-    return texts
+    return gathered(texts)
 
 
-def _content(item: Fields, name: str, *, media: bool) -> list[Text | Media]:
+def _content(item: Fields, name: str, *, media: bool) -> Items[Any]:
     if item.is_string(name):
         return [Text(item.string(name))]
-    return [reading.with_cache_marker(part, _part(part, media)) for part in item.each(name)]
+    return collect(Part, (reading.with_cache_marker(part, _part(part, media)) for part in item.each(name)))
 
 
 def _part(part: Fields, media: bool) -> Text | Media:

@@ -3,17 +3,28 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from payload_processor.formats import openai_dialect as openai
 from payload_processor.formats.neutral import media as files
+from payload_processor.formats.neutral.arguments import as_string
 from payload_processor.formats.neutral.conversation import (
     FILLER,
     PLAIN_CALL_ID,
     arrange,
     joined_text,
-    media_of,
+)
+from payload_processor.formats.neutral.packing import (
+    Items,
+    collect,
+    draining,
+)
+from payload_processor.formats.neutral.pieces import (
+    JsonArray,
+    array,
 )
 from payload_processor.formats.neutral.request import (
+    Content,
     Media,
     Reasoning,
     Request,
@@ -32,13 +43,16 @@ _MIN_OUTPUT_TOKENS = 16
 
 def write_request(request: Request) -> Json:
     arrange(request, PLAIN_CALL_ID, signers=(Signer.OPENAI,))
-    settings, effort, turns = request.settings, effort_for(request, chat=False), request.turns
+    request.keep_cache_markers(0)
+    settings, effort = request.settings, effort_for(request, chat=False)
     body: Json = {"model": request.model, "store": False, **openai.write_settings(request, effort)}
     # JSON mode looks for the word "json" in the input, and not in the instructions.
     json_mode = request.output and request.output.schema is None
-    if turns and turns[0].role == "system" and not json_mode:
-        body["instructions"], turns = joined_text(turns[0].parts), turns[1:]
-    body["input"] = [item for turn in turns for item in _items(turn)] or FILLER
+    instructed = request.turns and request.turns[0].role == "system" and not json_mode
+    turns = iter(draining(request.turns))
+    if instructed:
+        body["instructions"] = joined_text(next(turns).parts)
+    body["input"] = array(item for turn in turns for item in _items(turn)) or FILLER
     reasons = is_reasoning_model(request.model)
     summarised = request.thinking and not request.thinking.off and (effort or reasons)
     body |= present(
@@ -46,7 +60,9 @@ def write_request(request: Request) -> Json:
         reasoning=present(effort=effort, summary="auto" if summarised else None),
         include=["reasoning.encrypted_content"] if summarised or reasons else None,
         text=present(format=_format(request), verbosity=settings.take(Setting.VERBOSITY)),
-        tools=[{"type": "function", **openai.write_function(tool, request)} for tool in request.tools],
+        tools=array(
+            {"type": "function", **openai.write_function(tool, request)} for tool in draining(request.tools)
+        ),
         stream=request.stream or None,
     )
     if request.tools and (choice := request.tool_choice):
@@ -64,17 +80,23 @@ def _format(request: Request) -> Json | None:
 
 
 def _items(turn: Turn) -> Iterator[Json]:
-    for is_content, group in itertools.groupby(turn.parts, lambda part: isinstance(part, Text | Media)):
-        parts = list(group)
+    parts = turn.parts
+    if isinstance(parts, list) and len(parts) == 1 and isinstance(parts[0], Text):
+        yield {"type": "message", "role": turn.role, "content": parts[0].text}
+        return
+    # OpenAI rejects reasoning that nothing follows.
+    sent = itertools.islice(draining(parts), len(parts) - isinstance(parts[-1], Reasoning))
+    for is_content, group in itertools.groupby(sent, lambda part: isinstance(part, Content)):
         if is_content:
-            content = [part for part in parts if isinstance(part, Text | Media)]
+            content: Items[Any] = collect(Content, group)
             plain = turn.role != "user" or (len(content) == 1 and isinstance(content[0], Text))
-            said = joined_text(content) if plain else [_part(part) for part in content]
+            said = joined_text(content) if plain else array(map(_part, draining(content)))
             yield {"type": "message", "role": turn.role, "content": said}
-        for part in parts:
+            continue
+        for part in group:
             match part:
                 case ToolCall():
-                    arguments = part.arguments.strip() or "{}"
+                    arguments = as_string(part.arguments)
                     yield {
                         "type": "function_call",
                         "call_id": part.id,
@@ -83,8 +105,7 @@ def _items(turn: Turn) -> Iterator[Json]:
                     }
                 case ToolResult():
                     yield {"type": "function_call_output", "call_id": part.call_id, "output": _output(part)}
-                # OpenAI rejects reasoning that nothing follows.
-                case Reasoning() if part.signature and part is not turn.parts[-1]:
+                case Reasoning() if part.signature:
                     item_id, _, encrypted = part.signature.value.rpartition(":")
                     summary = [{"type": "summary_text", "text": part.text}] if part.text else []
                     yield {
@@ -93,10 +114,12 @@ def _items(turn: Turn) -> Iterator[Json]:
                     }
 
 
-def _output(result: ToolResult) -> String | list[Json]:
-    if not media_of(result.parts):
+def _output(result: ToolResult) -> String | JsonArray:
+    if Media not in map(type, result.parts):
         return openai.result_text(result)
-    return [_part(part) for part in [*([Text("Error:")] if result.is_error else []), *result.parts]]
+    if result.is_error:
+        result.parts.insert(0, Text("Error:"))
+    return array(map(_part, draining(result.parts)))
 
 
 def _part(part: Text | Media) -> Json:

@@ -1,0 +1,90 @@
+"""A tool call's arguments, which some APIs hold as an object and others as JSON text inside a string."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Raw
+
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Buffer, Encoded, Piece
+from payload_processor.formats.neutral.strings import (
+    LongString,
+    String,
+    compact,
+    decoded,
+    escaped,
+    join,
+    strip_texts,
+    stripped,
+)
+
+# JSON text as a model wrote it, so not always valid. `Encoded` is long, valid and compact, and is read once.
+if TYPE_CHECKING:
+    Arguments = str | LongString | Encoded
+else:
+    Arguments = Any
+
+_RAW = msgspec.json.Decoder(Raw)
+# So many tokens at most, so that one search is short.
+_WITHOUT_SPACES = re.compile(rb'(?:[^"\s]++|"(?:[^"\\]++|\\.)*+"){1,1000}+')
+
+
+def from_value(raw: Raw) -> Arguments:
+    """Raises UnicodeDecodeError."""
+    if len(raw) <= LONG_BYTES:
+        return compact(raw)
+    buffer, view = Buffer(), memoryview(raw)
+    deque(decoded([view]), maxlen=0)
+    for run in _WITHOUT_SPACES.finditer(view):
+        buffer.write(view[run.start() : run.end()])
+        spend(OBJECT_WORK // 2 + run.end() - run.start())
+    return Encoded(buffer.pieces())
+
+
+def from_input(text: String) -> Arguments:
+    """A free-form tool's text, as the one parameter of a function."""
+    if isinstance(text, str):
+        return msgspec.json.encode({"input": text}).decode()
+    return Encoded([b'{"input":"', *map(escaped, text.texts()), b'"}'])
+
+
+def as_written(arguments: Arguments) -> String:
+    return join("", decoded(_used_up(arguments.pieces))) if isinstance(arguments, Encoded) else arguments
+
+
+def _used_up(pieces: list[Piece]) -> Iterator[Piece]:
+    pieces.reverse()
+    while pieces:
+        yield pieces.pop()
+
+
+def as_string(arguments: Arguments) -> String:
+    """For APIs whose arguments are text."""
+    return as_written(arguments) if isinstance(arguments, Encoded) else stripped(arguments) or "{}"
+
+
+def as_object(arguments: Arguments) -> object:
+    """For APIs whose arguments are an object. Text that is not one is kept inside one."""
+    if isinstance(arguments, Encoded):
+        if arguments.pieces[0][0] == ord("{"):
+            return arguments
+    else:
+        short = isinstance(arguments, str)
+        text = arguments.strip().encode() if isinstance(arguments, str) else _utf8(arguments.texts())
+        try:
+            raw = _RAW.decode(text or b"{}")
+            if memoryview(raw)[0] == ord("{"):
+                return raw if short or not text else Encoded([text])
+        except (msgspec.DecodeError, RecursionError):
+            pass
+    return {"INVALID_JSON": as_written(arguments)}
+
+
+def _utf8(texts: Iterable[str]) -> bytearray:
+    whole = bytearray()
+    for text in strip_texts(texts):
+        whole += text.encode()
+    return whole

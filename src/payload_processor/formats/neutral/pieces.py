@@ -1,0 +1,129 @@
+"""JSON written in pieces: long values stay where they are, and a long array is written as it is made."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, spend
+
+Piece = bytes | bytearray | memoryview
+
+# Below this size a copy costs less than keeping track of a slice.
+LONG_BYTES = 32 << 10
+_SLICE_BYTES = 8 << 10
+_JOINED_BYTES = 16 << 10
+
+
+class Buffer:
+    """Joins short pieces and leaves long ones as they are."""
+
+    __slots__ = ("_open", "_pieces")
+
+    def __init__(self) -> None:
+        self._pieces: list[Piece] = []
+        self._open = bytearray()
+
+    def write(self, piece: Piece) -> None:
+        if len(piece) >= _JOINED_BYTES:
+            self.pieces().append(piece)
+            return
+        self._open += piece
+        if len(self._open) >= _JOINED_BYTES:
+            self.pieces()
+
+    def pieces(self) -> list[Piece]:
+        if self._open:
+            self._pieces.append(bytes(self._open))
+            self._open.clear()
+        return self._pieces
+
+
+class Encoded:
+    """A value that is JSON already."""
+
+    __slots__ = ("pieces",)
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        self.pieces = pieces
+
+    def json(self) -> Iterable[Piece]:
+        return self.pieces
+
+
+def slices(piece: Piece) -> Iterator[bytes]:
+    """Copies that are small enough to work on."""
+    view = memoryview(piece)
+    for at in range(0, len(view), _SLICE_BYTES):
+        spend(_SLICE_BYTES)
+        yield bytes(view[at : at + _SLICE_BYTES])
+
+
+def encode_pieces(value: object) -> list[Piece]:
+    """Whatever has a `json` method gives its own pieces, which are not copied."""
+    gaps: list[Iterable[Piece]] = []
+
+    def leave_gap(long: Encoded) -> msgspec.Raw:
+        gaps.append(long.json())
+        # JSON never holds a bare NUL.
+        return msgspec.Raw(b"\0")
+
+    text = msgspec.json.encode(value, enc_hook=leave_gap)
+    if not gaps:
+        return [text]
+    first, *others = text.split(b"\0")
+    pieces: list[Piece] = [first]
+    for gap, after in zip(gaps, others, strict=True):
+        pieces += (*gap, after)
+    return pieces
+
+
+class Array:
+    """Stands for a list that is only appended to and then encoded. Only its last item can be changed."""
+
+    __slots__ = ("_buffer", "_last")
+
+    def __init__(self) -> None:
+        self._buffer: Buffer | None = None
+        self._last: Any = None
+
+    def __bool__(self) -> bool:
+        return self._last is not None
+
+    def __getitem__(self, index: int) -> Any:
+        return [self._last][index]
+
+    def append(self, item: Any) -> None:
+        if self._last is not None:
+            self._write_last(b",")
+        self._last = item
+
+    def _write_last(self, mark: bytes) -> Buffer:
+        if (buffer := self._buffer) is None:
+            buffer = self._buffer = Buffer()
+            buffer.write(b"[")
+        pieces = encode_pieces(self._last)
+        for piece in pieces:
+            buffer.write(piece)
+        buffer.write(mark)
+        spend(OBJECT_WORK + len(pieces[0]))
+        return buffer
+
+    def json(self) -> Iterable[Piece]:
+        return self._write_last(b"]").pieces() if self else [b"[]"]
+
+
+JsonArray = list[Any] | Array
+
+
+def new_array() -> JsonArray:
+    return Array() if current_pace() else []
+
+
+def array(items: Iterable[Any]) -> JsonArray:
+    if not current_pace():
+        return list(items)
+    written = Array()
+    for item in items:
+        written.append(item)
+    return written
