@@ -22,6 +22,10 @@ from payload_processor.settings import Settings
 
 _UPLOADERS, _UPLOAD_BYTES = 16, 8_000_000
 _ORDINARY_STREAMS = 2000
+# As many as leave room for an upload. grpclib needs more memory at rest, and more for each stream.
+_STREAMS_BESIDE_UPLOADS = {"nghttp2": 2000, "grpclib": 1000}
+# Python keeps the memory of a burst of streams for later ones, so a body cannot have it.
+_BODY_AFTER_STREAMS = {"nghttp2": 30_000_000, "grpclib": 6_000_000}
 MOST_STREAMS = Settings().limits(LIMIT_MIB << 20).max_streams
 # Opened this many at a time, as real streams are not all begun in the same instant.
 WAVE = 100
@@ -117,7 +121,7 @@ async def _first_token(connection):
 
 async def streams_and_uploads(engine):
     async with open_rig(engine, ALONE) as rig:
-        count = _ORDINARY_STREAMS
+        count = _STREAMS_BESIDE_UPLOADS[engine]
         replies = await _hold_streams(rig, count, _first_token, traffic.MESSAGES_PATH, meanwhile=_upload_all)
         require(all(reply.ok for reply in replies), "a stream failed")
         return f"{count:,} streams outlived {_UPLOADERS} uploads; peak {rig.pod.peak_mib():.0f} MiB"
@@ -135,7 +139,14 @@ async def streams(engine):
         )
         require(refused and held + refused == len(replies), summary)
         require(held >= _ORDINARY_STREAMS, summary)
-    return summary
+        await rig.pod.idle()
+        body = large_requests(_BODY_AFTER_STREAMS[engine])["edited"]
+        await until(lambda: _served(rig, body), "a large body is served after the streams")
+        return f"{summary}; {rig.pod.rss_mib() - resting:.0f} MiB kept"
+
+
+async def _served(rig, request):
+    return (await rig.post(*request)).ok
 
 
 async def events(engine):

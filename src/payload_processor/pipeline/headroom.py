@@ -10,8 +10,10 @@ import os
 import time
 from collections.abc import Callable
 
-# A tenth of the limit is never given out: it covers what happens between two measurements.
-_HEADROOM_DIVISOR = 10
+# An eighth of the limit is never given out: it covers what happens between two measurements.
+_HEADROOM_DIVISOR = 8
+# With few streams less can happen. This lets the largest body in after a burst, whose memory stays resident.
+_QUIET_HEADROOM_DIVISOR = 14
 # However small the limit, a process that has just started has room for a body of 8 MiB.
 _LEAST_ROOM = 24 << 20
 # Giving holes back takes milliseconds, so a crowd that is being refused must not cause it each time.
@@ -33,6 +35,8 @@ class Headroom:
         # What no request explains: at rest, and when last measured.
         self._resting = self._own = resident()
         self._ceiling = max(memory - memory // _HEADROOM_DIVISOR, self._resting + _LEAST_ROOM)
+        # What may be given out beyond `total` while few streams are open.
+        self.slack = max(memory - memory // _QUIET_HEADROOM_DIVISOR - self._ceiling, 0)
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._next_trim = 0.0
 

@@ -13,7 +13,7 @@ _UNCOUNTED_BYTES = 4 << 10
 # Streams that hold more than this leave an eighth of the budget to those that hold less.
 _SMALL_BYTES = 256 << 10
 _RESERVE_DIVISOR = 8
-# Working on a body takes up to 1.5 times its size again, for a moment, and never more than this.
+# Working on a body or a message takes up to 1.5 times its size again, for a moment, and never more than this.
 _WORKING_BYTES = 12 << 20
 # What large bodies leave of the total, for messages on their way in and for small requests.
 _SPARE_BYTES = 12 << 20
@@ -69,34 +69,39 @@ class Budget:
         if self.bytes + size > self.limits.max_buffered_bytes - (self._reserve if gives_way else 0):
             message = "too many bytes are buffered (--max-buffered-bytes); try again shortly"
             raise Refusal(Code.ServiceUnavailable, message, RETRY_SOON, cause="buffer-full")
-        if not self._fits(size, self.bytes + size, _SPARE_BYTES if gives_way else 0):
+        if not self._fits(size, spare=_SPARE_BYTES if gives_way else 0, arrived=size):
             raise _memory_full()
 
     def has_room(self, size: int) -> bool:
         """For bytes that are no part of a body."""
-        return self._fits(size, self.bytes, 0)
+        return self._fits(size)
 
     def admit(self, size: int) -> None:
         """Refuse a message that is about to arrive, if there is no memory for it."""
-        if not self._fits(size, self.bytes, 0):
+        if not self._fits(size):
             raise _memory_full()
 
     def count(self, change: int) -> None:
         """Count bytes that the engine holds."""
         self._in_engine += change
 
-    def _fits(self, size: int, bodies: int, spare: int) -> bool:
+    def _fits(self, size: int, *, spare: int = 0, arrived: int = 0) -> bool:
+        """`arrived` bytes of `size` may be in memory already, and must not be counted twice."""
         headroom = self._headroom
         if headroom is None:
             return True
         held = self.streams * STREAM_BYTES + self.bytes
-        wanted = held + self._in_engine + size + min(bodies * 3 // 2, _WORKING_BYTES) + spare
+        working = min((self.bytes + self._in_engine + size) * 3 // 2, _WORKING_BYTES)
+        wanted = held + self._in_engine + size + working + spare
+        if self.streams <= _FEW_STREAMS and self._in_engine <= _FEW_BYTES:
+            wanted -= headroom.slack
         self._unmeasured += size
         if self._unmeasured > _UNMEASURED_BYTES or wanted > self._total:
-            self._unmeasured, self._total = 0, headroom.total(held, self._in_engine)
+            arriving = self._in_engine + arrived
+            self._unmeasured, self._total = 0, headroom.total(held, arriving)
             if wanted > self._total:
                 headroom.make_room()
-                self._total = headroom.total(held, self._in_engine)
+                self._total = headroom.total(held, arriving)
         return wanted <= self._total
 
 

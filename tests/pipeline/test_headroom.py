@@ -1,0 +1,102 @@
+"""Who is refused when the memory, and no single limit, runs out."""
+
+import mmap
+
+import pytest
+
+from payload_processor.formats.errors import Refusal
+from payload_processor.pipeline.headroom import Headroom, resident_gauge
+from payload_processor.pipeline.limits import Budget, Holding, Limits
+
+MIB = 1 << 20
+
+
+class Pod:
+    """A budget whose process has the resident memory that the test gives it."""
+
+    def __init__(self, resting=44 * MIB, memory=128 * MIB):
+        self.resident = resting
+        self.budget = Budget(Limits(max_buffered_bytes=32 * MIB))
+        self.budget.stay_within(Headroom(memory, lambda: self.resident))
+
+    def upload(self, size, piece=MIB // 4):
+        holding = Holding(self.budget)
+        for _ in range(size // piece):
+            self.resident += piece
+            holding.take(piece)
+        return holding
+
+
+@pytest.mark.parametrize("piece", [MIB // 4, 32 * MIB], ids=["in chunks", "as one message"])
+@pytest.mark.parametrize("own", [44, 72], ids=["at rest", "after a burst"])
+def test_the_largest_body_fits_when_it_comes_alone(piece, own):
+    pod = Pod()
+    pod.resident = own * MIB
+    pod.budget.admit(piece)
+    pod.upload(32 * MIB, piece)
+    assert pod.budget.bytes == 32 * MIB
+
+
+def test_memory_that_no_request_explains_is_not_given_out_until_it_is_freed():
+    pod = Pod()
+    pod.resident = 100 * MIB
+    with pytest.raises(Refusal, match="--memory-limit") as refused:
+        pod.budget.admit(20 * MIB)
+    assert (refused.value.code, refused.value.headers) == (503, {"retry-after": "1"})
+    pod.resident = 50 * MIB
+    pod.budget.admit(20 * MIB)
+
+
+def test_a_body_is_refused_while_there_is_still_room_to_work_on_it():
+    pod = Pod()
+    pod.resident, pod.budget.streams = 90 * MIB, 2000
+    with pytest.raises(Refusal, match="--memory-limit"):
+        pod.upload(32 * MIB)
+    assert 98 * MIB < pod.resident <= 101 * MIB
+
+
+def test_what_the_engine_holds_is_not_given_out():
+    pod = Pod()
+    pod.budget.count(40 * MIB)
+    with pytest.raises(Refusal):
+        pod.budget.admit(20 * MIB)
+    pod.budget.count(-40 * MIB)
+    pod.budget.admit(20 * MIB)
+
+
+def test_a_full_memory_refuses_new_streams_and_ends_no_ordinary_one():
+    pod = Pod()
+    pod.budget.streams = 1000
+    old = Holding(pod.budget)
+    pod.resident = 113 * MIB
+    with pytest.raises(Refusal, match="--memory-limit"):
+        for _ in range(20):
+            Holding(pod.budget).keep_until_closed(500)
+    old.keep(3000)
+
+
+def test_small_requests_cause_no_measurement():
+    pod = Pod()
+    del pod.resident
+    for _ in range(1000):
+        holding = Holding(pod.budget)
+        holding.keep_until_closed(500)
+        holding.take(10_000)
+        holding.close()
+    assert pod.budget.bytes == 0
+
+
+def test_a_limit_that_is_too_small_still_leaves_room_for_a_body():
+    pod = Pod(memory=48 * MIB)
+    pod.upload(8 * MIB)
+    with pytest.raises(Refusal):
+        pod.upload(8 * MIB)
+
+
+@pytest.mark.skipif(not resident_gauge()(), reason="the system does not tell the resident size")
+def test_the_gauge_sees_memory_come_and_go():
+    resident = resident_gauge()
+    with mmap.mmap(-1, 16 * MIB) as block:
+        block[:: mmap.PAGESIZE] = bytes(len(block) // mmap.PAGESIZE)
+        filled = resident()
+    assert filled - resident() > 12 * MIB
