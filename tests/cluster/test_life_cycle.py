@@ -55,6 +55,20 @@ def test_the_life_cycle_in_the_originals_log_takes_no_error_and_no_needless_writ
     assert "key-of-acme" not in str(logged)
 
 
+def test_a_new_model_takes_two_requests_even_if_its_provider_is_as_new(cluster, namespace):
+    """Requests are most of the CPU that converging takes."""
+    cluster.apply(*external_model("acme", namespace=namespace))
+    with running_processor(cluster, namespace) as processor:
+        cluster.wait("ExternalModel", namespace, "acme", READY)
+        settle(cluster, namespace)
+        asked = [(event["verb"], event["objectRef"]) for event in processor.requests()]
+    about_acme = [(verb, it["resource"]) for verb, it in asked if it.get("name") == "acme"]
+    assert [one for one in about_acme if one[1] in ("httproutes", "externalmodels")] == [
+        ("create", "httproutes"),
+        ("update", "externalmodels"),
+    ]
+
+
 def test_children_have_the_shape_that_the_platform_expects(cluster, namespace, processor):
     owner = ready_model(cluster, namespace)
     service, entry, rule, route = (cluster.get(kind, namespace, "acme") for kind in CHILDREN)

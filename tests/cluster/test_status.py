@@ -111,6 +111,16 @@ def test_a_model_names_each_ref_that_it_leaves_out(cluster, namespace, processor
     cluster.wait("ExternalModel", namespace, "waiting", READY)
 
 
+def test_a_model_says_which_config_its_requests_need(cluster, namespace, processor):
+    cluster.apply(*external_model("acme", namespace=namespace))
+    cluster.apply(
+        model("claude", ref("acme", "x", "vertex-messages", path="/v1/x", config={}), namespace=namespace)
+    )
+    cluster.wait("ExternalModel", namespace, "claude", says("Ready", "ConfigMissing", "anthropicVersion"))
+    cluster.patch("ExternalProvider", namespace, "acme", {"spec": {"config": {"anthropicVersion": "v"}}})
+    cluster.wait("ExternalModel", namespace, "claude", READY)
+
+
 def test_refs_beyond_what_a_route_holds_are_reported_and_never_picked(cluster, namespace, processor):
     names = [f"p{index}" for index in range(16)]
     cluster.apply(secret("key", {"api-key": "k"}, namespace))

@@ -16,6 +16,7 @@ from payload_processor.controllers.model_plan import (
     Gateway,
     Holders,
     awaits_service,
+    awaits_verdict,
     closed_route,
     is_foreign,
     plan_model,
@@ -115,11 +116,14 @@ async def _withdraw_route(writer: Writer) -> None:
 async def _reconcile(
     model: Model, holders: Holders, gateway: Gateway, truce_ends: float, writer: Writer
 ) -> None:
+    existing = writer.world[api.ROUTES].objects.get(model.key)
+    writer.is_new = not (existing or writer.owner.get("status"))
+    if writer.is_new and awaits_verdict(model, writer.world):
+        return
     plan = plan_model(model, writer.world, holders, gateway)
     if awaits_service(plan, writer.world):
         return
     route, verdict, _ = plan
-    existing = writer.world[api.ROUTES].objects.get(model.key)
     if existing and trio.current_time() < truce_ends:
         rules = earlier_rules(plan)
         if existing.manifest()["spec"].get("rules") == rules:

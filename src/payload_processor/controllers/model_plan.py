@@ -6,7 +6,7 @@ from typing import NamedTuple
 import attrs
 
 from payload_processor.catalog.resources import Key, Model, Provider, ProviderRef, Secret
-from payload_processor.catalog.targets import Target, Unusable, resolve
+from payload_processor.catalog.targets import Target, Unusable, config_fault, resolve
 from payload_processor.controllers.children import Child, label_value
 from payload_processor.controllers.routes import MAX_MATCHES, MAX_RULES, Claim, backend_name, route_rules
 from payload_processor.controllers.status import LABEL_ADVICE, Phase, Verdict, ready_condition, secret_fault
@@ -70,7 +70,13 @@ def plan_model(model: Model, world: World, holders: Holders, gateway: Gateway) -
         notes.append(f"no room for refs to {', '.join(crowded)}: {limits}")
     if not any(target.weight for target in targets):
         notes.append("every ref has weight 0, so requests are refused")
-    reason_name = "RefsSkipped" if notes else "NameClash"
+    failing = [
+        f'requests to ExternalProvider "{target.provider.name}" will fail: {fault}'
+        for target in targets
+        if target.weight and (fault := config_fault(target))
+    ]
+    reason_name = "RefsSkipped" if notes else "ConfigMissing" if failing else "NameClash"
+    notes += dict.fromkeys(failing)
     if claim is Claim.YOUNGER:
         notes.append(
             f'the client name "{model.client_name}" belongs to the older model {holders.oldest}, '
@@ -78,6 +84,14 @@ def plan_model(model: Model, world: World, holders: Holders, gateway: Gateway) -
         )
     verdict = Verdict(Phase.READY, reason_name, "; ".join([_READY.message, *notes])) if notes else _READY
     return ModelPlan(route, verdict, targets)
+
+
+def awaits_verdict(model: Model, world: World) -> bool:
+    """A provider is so new that its controller has yet to look at it. Saying so would only cost a write."""
+    home, providers = model.key.namespace, world[api.PROVIDERS].objects
+    local = (ref.ref.name for ref in model.spec.external_provider_refs if ref.ref.namespace in ("", home))
+    found = (providers.get(Key(home, name)) for name in local)
+    return any(one and not one.terminating and not one.manifest().get("status") for one in found)
 
 
 def awaits_service(plan: ModelPlan, world: World) -> bool:

@@ -142,6 +142,7 @@ def _providers_of(observed: Observed | None) -> tuple[list[Key], list[Key]]:
 
 async def _reconcile(subject: Observed, site: _Site, writer: Writer) -> None:
     key, outdated = subject.key, []
+    writer.is_new = not (writer.owner.get("status") or site.successor_owns_status)
     try:
         connection = await _admit(subject, site.host, writer)
         outdated = await _build(key, connection, site, writer)

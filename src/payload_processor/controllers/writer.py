@@ -59,6 +59,8 @@ class Writer:
         # Set when the pass waits for something that no watch will report.
         self.look_again = False
         self.again_at = math.inf
+        # Set for an owner that has had no children yet. Creating one without asking first saves a request.
+        self.is_new = False
         self._type = type
         self._trusts_watches = True
 
@@ -97,10 +99,16 @@ class Writer:
 
     async def _ensure(self, child: Child) -> Manifest:
         type, named = child.type, f'{child.type.kind} "{child.key.name}"'
-        seen, existing = child.key in self.world[type].objects, await self.read(type, child.key)
+        seen = child.key in self.world[type].objects
+        if self.is_new and not seen:
+            try:
+                return await self._create(child)
+            except ApiError as error:
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+        existing = await self.read(type, child.key)
         if existing is None:
-            self.log.info(f"Creating {type.kind}")
-            return await self._write(type, "create", self.api.create(type, created(child, self.owner)))
+            return await self._create(child)
         if not is_ours(child, self.owner, existing):
             self.look_again = not seen
             message = f"{named} exists and is not managed by this controller; delete or rename one of the two"
@@ -115,6 +123,12 @@ class Writer:
             return existing
         self.log.info(f"Updating {type.kind}")
         return await self._write(type, "update", self.api.update(type, wanted))
+
+    async def _create(self, child: Child) -> Manifest:
+        self.log.info(f"Creating {child.type.kind}")
+        return await self._write(
+            child.type, "create", self.api.create(child.type, created(child, self.owner))
+        )
 
     async def report(self, verdict: Verdict, fields: Mapping[str, str | None] | None = None) -> None:
         """Set the owner's status. In `fields`, None removes a field."""
