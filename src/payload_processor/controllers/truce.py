@@ -14,16 +14,20 @@ from payload_processor.controllers.routes import backend_name
 from payload_processor.sources.kubernetes import api
 from payload_processor.sources.kubernetes.world import Observed
 
-# Long enough that trying costs few writes, and short beside a rolling upgrade.
-TRUCE_SECONDS = 30.0
+# Short beside a rolling upgrade. One that follows another at once is twice as long: that pod may stay.
+FIRST_SECONDS, LONGEST_SECONDS = 30.0, 480.0
 
 
 class Truce:
     def __init__(self) -> None:
         self.ends = -math.inf
+        self._seconds = FIRST_SECONDS
 
     def begin(self) -> None:
-        self.ends = trio.current_time() + TRUCE_SECONDS
+        if (now := trio.current_time()) >= self.ends:
+            again = now < self.ends + FIRST_SECONDS
+            self._seconds = min(2 * self._seconds, LONGEST_SECONDS) if again else FIRST_SECONDS
+            self.ends = now + self._seconds
 
 
 def is_route_changed_back(old: Observed, new: Observed) -> bool:
