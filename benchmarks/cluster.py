@@ -1,23 +1,35 @@
 """Measures the service in cluster mode, against a real API server and behind real Envoy, on loopback.
 
 For each size, one process starts on unreconciled models (ten to a provider) and converges. A second starts on
-the converged cluster, and models are applied to it one at a time. `.ci/kube-assets` gets the binaries.
-A missed target is only reported.
+the converged cluster, and models are applied to it one at a time. With --large, it is given large Secrets and
+ConfigMaps instead. `.ci/kube-assets` gets the binaries. A missed target is only reported.
 """
 
 import argparse
+import base64
 import contextlib
 import re
 import statistics
+import sys
 import time
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from benchmarks.cgroups import POD_CORES, POD_MIB, cpu_group, memory_group
 from benchmarks.processes import Process
+from payload_processor.catalog.resources import MANAGED_LABEL
 from payload_processor.catalog.targets import PINNED_HEADER
-from payload_processor.demo.manifests import model, provider, ref, secret
+from payload_processor.demo.manifests import (
+    AFTER_AUTH_PLUGINS,
+    chain,
+    external_model,
+    model,
+    provider,
+    ref,
+    secret,
+)
 from tests.support.cluster import running_cluster
 from tests.support.controllers import READY, new_account, says
 from tests.support.gateway import AFTER_AUTH, Route, evolve, running_gateway, running_provider
@@ -37,6 +49,24 @@ TARGETS = {
     "Deleted Secret withdrawn, ms": (TARGET_MODELS, 2000),
     "Late Secret to Ready, ms": (TARGET_MODELS, 2000),
 }
+_MIB = (1 << 20) - 100
+
+
+def _names(count):
+    """A YAML list of about 1 MiB."""
+    return "".join(f"- {f'n{n}':-<{_MIB // count - 4}}x\n" for n in range(count))
+
+
+# Labelled objects that are as large as Kubernetes allows, or costly to read: kind, number and `data`.
+LARGE = {
+    "Secrets of 1 MiB": ("Secret", 200, {"api-key": base64.b64encode(b"k" * _MIB).decode()}),
+    "ConfigMaps of 1 MiB": ("ConfigMap", 200, {"baseModel": "base", "adapters": _names(20_000)}),
+    "ConfigMaps of 100,000 names": ("ConfigMap", 20, {"baseModel": "base", "adapters": _names(100_000)}),
+    "ConfigMaps of 6 MiB as JSON": ("ConfigMap", 20, {"baseModel": "<" * _MIB + "\N{GRINNING FACE}"}),
+    "Secrets of 40,000 entries": ("Secret", 10, {f"{n:x}": "aw==" for n in range(40_000)}),
+    "ConfigMaps of 20,000 errors": ("ConfigMap", 5, {"baseModel": "base", "adapters": "- 1\n" * 20_000}),
+}
+_TOO_MANY = {"Secret": {f"{n}": "aw==" for n in range(2000)}, "ConfigMap": {"adapters": "\n" * 30_000}}
 _MODEL_CONTROLLER = "external-model-controller"
 _POLL_SECONDS = 0.25
 # Between requests for a model that is not served yet. They take CPU from the process being measured.
@@ -57,12 +87,27 @@ def rss_mib(pid):
 
 
 @contextlib.contextmanager
-def service(cluster, account, namespace):
+def pod_limits():
+    """Gives the words to put before the service's command."""
+    with contextlib.ExitStack() as stack:
+        try:
+            words = [*stack.enter_context(memory_group(POD_MIB)), *stack.enter_context(cpu_group(POD_CORES))]
+        except OSError as error:
+            raise SystemExit(f"--pod needs cgroup v1 and the right to make groups: {error}") from None
+        yield words
+
+
+@contextlib.contextmanager
+def service(cluster, account, namespace, pod, stage=AFTER_AUTH):
     """The platform's second stage. Every resolved request goes to one provider, and any other gets 404."""
     kubeconfig = cluster.write_kubeconfig({"token": account.token})
     env = {"KUBECONFIG": str(kubeconfig), "NAMESPACE": namespace}
-    stage = evolve(AFTER_AUTH, from_files=False, env=env, flags=["--v=2", "--metrics-endpoint-auth=false"])
-    with running_provider(keys=None) as upstream:
+    stage = evolve(stage, from_files=False, env=env, flags=["--v=2", "--metrics-endpoint-auth=false"])
+    with (
+        pod_limits() if pod else contextlib.nullcontext([]) as limits,
+        running_provider(keys=None) as upstream,
+    ):
+        stage = evolve(stage, command=[*limits, *stage.command])
         routes = [
             Route(name="resolved", port=upstream.port, headers={PINNED_HEADER: "true"}),
             Route(name="unknown", port=None, status=404),
@@ -71,8 +116,14 @@ def service(cluster, account, namespace):
             yield gateway, gateway.stages[0], Process(gateway.stages[0].pid)
 
 
-def converge(cluster, namespace, models):
+def require_alive(stage):
+    if not Path(f"/proc/{stage.pid}").exists():
+        raise SystemExit(f"the service ended with status {stage.wait()} (-9 is the memory limit)")
+
+
+def converge(cluster, namespace, models, pod):
     def became_ready():
+        require_alive(stage)
         return [
             line["ts"]
             for line in stage.logs
@@ -81,7 +132,7 @@ def converge(cluster, namespace, models):
 
     account = new_account(cluster)
     started = time.time()
-    with service(cluster, account, namespace) as (_, stage, process):
+    with service(cluster, account, namespace, pod) as (_, stage, process):
         until(lambda: len(became_ready()) >= models)
         cluster.wait("ExternalProvider", namespace, "provider-0", READY)
         return {
@@ -128,9 +179,9 @@ def reactions(cluster, gateway, namespace):
     return figures
 
 
-def restart(cluster, namespace, models):
+def restart(cluster, namespace, models, pod):
     account = new_account(cluster)
-    with service(cluster, account, namespace) as (gateway, stage, process):
+    with service(cluster, account, namespace, pod) as (gateway, stage, process):
         figures = {"CPU to ready, s": process.start_cpu_seconds()}
         until(lambda: stage.metric("ipp_reconciles_total", controller=_MODEL_CONTROLLER) >= models)
         figures |= {
@@ -142,21 +193,64 @@ def restart(cluster, namespace, models):
         return figures | reactions(cluster, gateway, namespace)
 
 
-def measure(cluster, models):
+def measure(cluster, models, pod):
     namespace, providers = cluster.namespace(), max(models // MODELS_PER_PROVIDER, 1)
     for name in (f"provider-{n}" for n in range(providers)):
         cluster.apply(secret(name, {"api-key": "benchmark"}, namespace), provider(name, namespace=namespace))
     for n in range(models):
         cluster.apply(model(f"model-{n}", ref(f"provider-{n % providers}", "x"), namespace=namespace))
-    return converge(cluster, namespace, models) | restart(cluster, namespace, models)
+    return converge(cluster, namespace, models, pod) | restart(cluster, namespace, models, pod)
+
+
+def measure_large(cluster, kind, count, data, pod):
+    """One process hears of the objects through its watch while it serves, and a second lists them."""
+
+    def serves(name):
+        require_alive(stage)
+        return is_served(gateway, name)
+
+    def labelled(name, data):
+        metadata = {"name": name, "namespace": namespace, "labels": {MANAGED_LABEL: "true"}}
+        return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "data": data}
+
+    print(f"{count} {kind}s ...", file=sys.stderr)
+    namespace, account = cluster.namespace(), new_account(cluster)
+    reads_both = evolve(AFTER_AUTH, config=chain(["base-model-to-header", *AFTER_AUTH_PLUGINS]))
+    cluster.apply(*external_model("gpt", namespace=namespace))
+    figures = {"Objects": count, "Failed requests": 0}
+    with service(cluster, account, namespace, pod, reads_both) as (gateway, stage, process):
+        until(partial(serves, "gpt"))
+        for n in range(count):
+            cluster.api.post(
+                cluster.path(kind, namespace), json=labelled(f"large-{n}", data)
+            ).raise_for_status()
+            figures["Failed requests"] += not serves("gpt")
+        # It is refused and logged, after all the others.
+        cluster.apply(labelled("last", _TOO_MANY[kind]))
+        while not any(line.get("key") == f"{namespace}/last" for line in stage.logs):
+            figures["Failed requests"] += not serves("gpt")
+            time.sleep(_POLL_SECONDS)
+        figures["Refused"] = stage.metric("ipp_kubernetes_refused_objects") - 1
+        figures["Watch: peak RSS, MiB"] = process.peak_mib()
+    started = time.monotonic()
+    with service(cluster, account, namespace, pod, reads_both) as (gateway, stage, process):
+        figures["List: ready, s"] = time.monotonic() - started
+        figures["Failed requests"] += not serves("gpt")
+        figures["List: peak RSS, MiB"] = process.peak_mib()
+    cluster.api.delete(cluster.path(kind, namespace)).raise_for_status()
+    return figures
+
+
+def print_table(title, results):
+    print(f"| {title} |", " | ".join(map(str, results)), "|\n|---|" + "--:|" * len(results))
+    for name in next(iter(results.values())):
+        print(f"| {name} |", " | ".join(f"{round(found[name], 2):g}" for found in results.values()), "|")
+    print()
 
 
 def report(results):
     """`results` are each size's figures."""
-    print("| Models |", " | ".join(map(str, results)), "|\n|---|" + "--:|" * len(results))
-    for name in next(iter(results.values())):
-        print(f"| {name} |", " | ".join(f"{round(found[name], 2):g}" for found in results.values()), "|")
-    print()
+    print_table("Models", results)
     for name, (size, limit) in TARGETS.items():
         if size in results:
             print(
@@ -174,10 +268,23 @@ def main():
     parser.add_argument(
         "sizes", nargs="*", type=int, default=[0, 100, TARGET_MODELS], help="numbers of models"
     )
-    sizes = parser.parse_args().sizes
+    parser.add_argument(
+        "--pod",
+        action="store_true",
+        help=f"hold the service to {POD_CORES} core and {POD_MIB} MiB, by cgroups",
+    )
+    parser.add_argument("--large", action="store_true", help="measure large Secrets and ConfigMaps instead")
+    options = parser.parse_args()
+    if options.pod:
+        # Before the cluster takes its time to start.
+        with pod_limits():
+            pass
     try:
         with running_cluster(garbage_collector=False) as cluster:
-            report({size: measure(cluster, size) for size in sizes})
+            if options.large:
+                print_table("", {name: measure_large(cluster, *LARGE[name], options.pod) for name in LARGE})
+            else:
+                report({size: measure(cluster, size, options.pod) for size in options.sizes})
     except (pytest.skip.Exception, pytest.fail.Exception) as missing:
         raise SystemExit(missing.msg) from None
 
