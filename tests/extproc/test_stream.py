@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from payload_processor.demo.manifests import BEFORE_AUTH_PLUGINS, chain, external_model
+from payload_processor.extproc import stream
 from payload_processor.extproc.events import PROCESS_METHOD
 from payload_processor.plugin_api import (
     Body,
@@ -18,6 +19,7 @@ from payload_processor.plugin_api import (
     ResponsePlugin,
 )
 from payload_processor.testing import BodyMode, open_processor
+from payload_processor.transport.interface import Call, GrpcError, Status
 
 HEAD = {":method": "POST", ":path": "/v1/completions", "content-type": "application/json"}
 SSE = {"content-type": "text/event-stream"}
@@ -292,3 +294,13 @@ async def test_a_request_whose_headers_were_skipped_is_refused_by_the_settings_n
         exchange = processor.open()
         await exchange.send_chunk(b'{"model":"m"}', end=True)
         assert exchange.refused and b"request_header_mode is SKIP" in exchange.response.body
+
+
+async def test_a_message_refused_after_the_end_ends_the_call_with_its_cause():
+    class Crowded(Call):
+        async def receive(self):
+            raise Refusal(503, "the memory is full")
+
+    with pytest.raises(GrpcError, match="the memory is full") as raised:
+        await stream._after_the_end(Crowded())
+    assert raised.value.status is Status.RESOURCE_EXHAUSTED

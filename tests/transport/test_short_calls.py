@@ -117,3 +117,13 @@ async def test_spare_scopes_are_reused_and_then_let_go(autojump_clock):
         assert len(set(used)) == 2
         await trio.sleep(10)
         assert not nursery.child_tasks
+
+
+async def test_long_calls_keep_few_spare_scopes(autojump_clock):
+    async with trio.open_nursery() as nursery:
+        scopes = Scopes(nursery)
+        for _ in range(400):
+            scopes.start(trio.sleep_forever)
+            await trio.sleep(1)
+        assert sum(task.name == "spare scope" for task in nursery.child_tasks) == 64
+        nursery.cancel_scope.cancel()

@@ -28,7 +28,7 @@ class Download:
         self.first_chunk: float | None = None
         self.complete = False
 
-    async def relay(self, first: events.Headers | Chunk) -> Event | None:
+    async def relay(self, headers: events.Headers) -> Event | None:
         """The short way, for a body in full duplex that is only read. Most of all messages take it.
 
         Goes on until the body ends, or until something other than its next chunk comes, which is returned.
@@ -36,14 +36,11 @@ class Download:
         call, leg, reader, log = self._call, self.leg, self.reply.reader, self._request.log
         verbose, unfinished = logs.enabled(logs.VERBOSE), True
         # Replies go together to the engine when no more messages are at hand.
-        replies: list[events.Reply] = []
-        message: Event | None = first
-        leg.receive(first)
-        if type(first) is events.Headers:
-            replies = leg.answer(self._changes)
-            if verbose:
-                log.verbose("processing response headers complete")
-            message = call.poll()
+        leg.receive(headers)
+        replies = leg.answer(self._changes)
+        if verbose:
+            log.verbose("processing response headers complete")
+        message = call.poll()
         while True:
             if message is None:
                 if replies:

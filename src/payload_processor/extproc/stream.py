@@ -76,13 +76,17 @@ class Service:
 
 
 async def _after_the_end(call: Call[Event, events.Reply]) -> None:
-    while (message := await call.receive()) is not None:
-        if isinstance(message, Unknown):
-            raise _unknown_message()
-        if type(message) is Chunk:
-            metrics.REPEATED_CHUNKS.inc()
-        elif type(message) is events.Trailers:
-            await call.send(events.TrailersReply(message.side))
+    try:
+        while (message := await call.receive()) is not None:
+            if isinstance(message, Unknown):
+                raise _unknown_message()
+            if type(message) is Chunk:
+                metrics.REPEATED_CHUNKS.inc()
+            elif type(message) is events.Trailers:
+                await call.send(events.TrailersReply(message.side))
+    except Refusal as refusal:
+        # No memory for a repeated chunk, and no response left to put the refusal in.
+        raise GrpcError(Status.RESOURCE_EXHAUSTED, refusal.message) from None
 
 
 class _Stream:
@@ -137,10 +141,10 @@ class _Stream:
                 download = self._download or await self._open_download(message)
                 leg = download.leg
                 if (
-                    leg.duplex
+                    type(message) is events.Headers
+                    and leg.duplex
                     and download.reply.plain
-                    and not leg.ended
-                    and (type(message) is Chunk or (type(message) is events.Headers and not message.end))
+                    and not (message.end or leg.ended)
                 ):
                     message = await download.relay(message)
                     if not leg.ended:

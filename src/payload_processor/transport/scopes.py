@@ -46,10 +46,11 @@ class Scopes:
             try:
                 await trio.sleep(_SPARE_SECONDS)
             finally:
-                self._count -= 1
                 del self._spares[spare.cancel_scope]
                 if spare in self._free:
                     self._free.remove(spare)
+        # Only now, because a long call keeps this task as well.
+        self._count -= 1
 
 
 async def _run_in(scope: trio.CancelScope, run: Callable[[], Awaitable[None]]) -> None:
