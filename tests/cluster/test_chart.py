@@ -4,6 +4,8 @@ import json
 import re
 import subprocess
 
+import attrs
+import grpc
 import httpx
 import pytest
 import yaml
@@ -11,6 +13,7 @@ import yaml
 from payload_processor.catalog.manifests import read_resource
 from payload_processor.catalog.resources import PORT_ANNOTATION, TLS_ANNOTATION, Kind
 from payload_processor.catalog.targets import DESTINATION_HEADER, ROUTING_HEADERS, resolve
+from payload_processor.settings import Settings
 from tests.support.cluster import binary, crd_manifests, read_manifests, running_cluster
 from tests.support.gateway import (
     Filter,
@@ -130,6 +133,36 @@ def test_the_api_server_accepts_the_chart_under_the_restricted_pod_standard(clus
 def test_bad_values_are_refused_by_name(values, complaint):
     done = helm_template("gateway", values)
     assert (done.returncode, complaint in done.stderr) == (1, True)
+
+
+def test_each_stages_objects_find_its_pods_and_their_ports():
+    objects, default = render(), {field.name: field.default for field in attrs.fields(Settings)}
+    pods = {one["metadata"]["name"]: one["spec"]["template"] for one in of_kind(objects, "Deployment")}
+    assert list(pods) == ["ipp-before-auth", "ipp-after-auth"]
+
+    def selected(labels):
+        return [name for name, pod in pods.items() if labels.items() <= pod["metadata"]["labels"].items()]
+
+    for name, pod in pods.items():
+        spec = {one["kind"]: one.get("spec") for one in objects if one["metadata"]["name"] == name}
+        assert selected(spec["Service"]["selector"]) == [name]
+        assert selected(spec["PodDisruptionBudget"]["selector"]["matchLabels"]) == [name]
+        assert spec["HorizontalPodAutoscaler"]["scaleTargetRef"]["name"] == name
+        (container,) = pod["spec"]["containers"]
+        # An autoscaler measures against the request.
+        assert container["resources"]["requests"]["cpu"]
+        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+        served = [ports[port["targetPort"]] for port in spec["Service"]["ports"]]
+        assert served == [default["grpc_port"], default["metrics_port"]]
+        for probe in ("startupProbe", "readinessProbe"):
+            assert ports[container[probe]["tcpSocket"]["port"]] == default["grpc_port"]
+        assert container["livenessProbe"]["grpc"]["port"] == default["grpc_health_port"]
+
+    (policy,) = (one["spec"] for one in of_kind(objects, "NetworkPolicy"))
+    assert selected(policy["podSelector"]["matchLabels"]) == list(pods)
+    gateway = envoy_filters(objects)["ipp"]["workloadSelector"]["labels"]
+    callers = [rule["from"] for rule in policy["ingress"] if {"port": default["grpc_port"]} in rule["ports"]]
+    assert callers == [[{"podSelector": {"matchLabels": gateway}}]]
 
 
 @pytest.mark.parametrize(
@@ -293,6 +326,11 @@ def test_the_service_does_its_whole_job_with_the_charts_rights_and_settings(clus
         cluster.kubectl("create", *binding, f"--serviceaccount={home}:scraper")
         token = {"authorization": f"Bearer {cluster.token_for(home, 'scraper')}"}
         for stage in gateway.stages:
+            # As the kubelet's gRPC probe asks: in plaintext, with no service name. The reply is SERVING.
+            with grpc.insecure_channel(
+                f"127.0.0.1:{stage.health_port}", [("grpc.enable_http_proxy", 0)]
+            ) as probe:
+                assert probe.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
             url = f"http://127.0.0.1:{stage.metrics_port}/metrics"
             statuses = [httpx.get(url, headers=sent, trust_env=False).status_code for sent in ({}, token)]
             assert statuses == [401, 200]

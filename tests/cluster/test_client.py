@@ -11,13 +11,15 @@ import trio
 import trio.lowlevel
 
 from payload_processor.catalog.resources import MANAGED_LABEL, Key, Kind
-from payload_processor.demo.manifests import external_model, secret
+from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain, external_model, secret
 from payload_processor.sources.kubernetes import client as client_module
 from payload_processor.sources.kubernetes import tokens, websocket
 from payload_processor.sources.kubernetes.api import SECRETS, UNREACHABLE, ApiError
 from payload_processor.sources.kubernetes.client import load_credentials, open_client
 from tests.support.api_proxy import response, running_proxy
+from tests.support.cluster import binary
 from tests.support.controllers import LEASE_RULE, READY, new_account, platform_rules, running_processor
+from tests.support.gateway import Route, Stage, running_gateway, running_provider
 
 WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
@@ -59,6 +61,14 @@ async def failure_of(call):
     with pytest.raises(ApiError) as raised:
         await call
     return raised.value
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip.Exception), ("true", pytest.fail.Exception)])
+def test_a_missing_binary_skips_with_advice_and_fails_in_ci(monkeypatch, ci, outcome):
+    monkeypatch.setenv("CI", ci)
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="KUBEBUILDER_ASSETS") as raised:
+        binary("no-such-program")
+    assert raised.type is outcome
 
 
 def test_a_long_list_comes_in_pages_and_makes_one_snapshot(cluster, namespace, proxy, monkeypatch):
@@ -103,6 +113,45 @@ def test_a_dropped_watch_resumes_without_a_list(cluster, namespace, proxy, upgra
         proxy.heal()
         processor.wait(lambda snapshot: not snapshot.secrets)
     assert len(lists(proxy)) == 1
+
+
+def test_requests_follow_a_rotation_outlast_an_outage_and_lose_a_key_deleted_in_it(cluster, namespace, proxy):
+    def ask():
+        body = {"model": "gpt", "messages": [{"role": "user", "content": "hi"}]}
+        return gateway.http.post("/v1/chat/completions", json=body)
+
+    def expired(head):
+        if "/secrets?" in head and "limit=" in head:
+            proxy.answer = lambda head: None
+        return response(410) if "/secrets?" in head and "watch=true" in head else None
+
+    cluster.apply(*external_model("gpt", namespace=namespace))
+    with running_processor(cluster, namespace) as controllers:
+        controllers.serving(Key(namespace, "gpt"))
+    kubeconfig = cluster.write_kubeconfig({"token": new_account(cluster).token}, proxy.url)
+    env = {"KUBECONFIG": str(kubeconfig), "NAMESPACE": namespace, "DISABLE_EXTERNAL_MODEL_CONTROLLER": "true"}
+    with (
+        running_provider(keys={"rotated"}) as upstream,
+        running_gateway(
+            stages=[Stage(config=chain(AFTER_AUTH_PLUGINS), from_files=False, env=env)],
+            routes=[Route(name="all", port=upstream.port)],
+        ) as gateway,
+    ):
+        assert ask().status_code == 401
+        cluster.apply(secret("gpt", {"api-key": "rotated"}, namespace))
+        assert any(ask().is_success for _ in range(5000))
+
+        proxy.cut()
+        cluster.delete("Secret", namespace, "gpt")
+        gateway.stages[0].wait_for_log(msg="cannot watch, retrying", resource="secrets")
+        assert ask().is_success
+
+        proxy.answer = expired
+        proxy.heal()
+        gateway.stages[0].wait_for_log(msg="the watch cannot resume, listing again", resource="secrets")
+        assert any("credentials not found" in ask().text for _ in range(5000))
+        received = upstream.received
+        assert (ask().status_code, upstream.received) == (500, received)
 
 
 def test_an_invalid_edit_to_a_config_map_changes_nothing(cluster, namespace):

@@ -30,6 +30,11 @@ def test_the_build_context_is_exactly_what_is_copied():
     assert [name for name in kept if not (ROOT / name).exists()] == []
 
 
+def test_the_image_runs_as_a_numbered_user_that_is_not_root():
+    last_stage = CONTAINERFILE.rpartition("\nFROM ")[2]
+    assert int(re.findall(r"^USER (.*)", last_stage, re.MULTILINE)[-1]) > 0
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(
     "TEST_INSTALL" not in os.environ, reason="downloads packages: set TEST_INSTALL=1 to run it"
