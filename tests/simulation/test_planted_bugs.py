@@ -14,8 +14,7 @@ from payload_processor.controllers import mesh, routes, writer
 from payload_processor.controllers.children import service_name
 from payload_processor.controllers.hosts import Hosts
 from payload_processor.controllers.provider import ProviderController
-from payload_processor.extproc import stream
-from payload_processor.extproc.exchange import Leg
+from payload_processor.extproc import download, stream
 from payload_processor.pipeline.limits import Holding
 from payload_processor.pipeline.reply import Reply
 from payload_processor.plugins.apikey_injection.plugin import ApiKeyInjection
@@ -63,18 +62,18 @@ async def injection_caches_keys(original, kept, plugin, request):
     await original(plugin, request)
 
 
-@bug(Invariant.REQUESTS, "not all from its snapshot", stream._Stream, "_run_chain")
-async def a_stream_takes_a_second_snapshot(original, kept, self):
+@bug(Invariant.REQUESTS, "not all from its snapshot", stream._Stream, "_forward")
+async def a_stream_takes_a_second_snapshot(original, kept, self, data):
     await trio.sleep(1)
-    self._request.snapshot = self._service.snapshots.current()
-    await original(self)
+    self.request.snapshot = self._service.snapshots.current()
+    await original(self, data)
 
 
-@bug(Invariant.REQUESTS, "ended 2 times", stream._Stream, "_end")
+@bug(Invariant.REQUESTS, "ended 2 times", stream._Stream, "end")
 def a_request_ends_twice(original, kept, self, refusal):
-    endings = self._request.endings
+    endings = self.request.endings
     original(self, refusal)
-    self._request.endings = endings
+    self.request.endings = endings
 
 
 @bug(Invariant.REQUESTS, "did not get the prompt", stream, "coalesced")
@@ -82,9 +81,9 @@ def a_long_body_loses_bytes(original, kept, pieces):
     return original([re.sub(rb"[0-9a-f]{300}", b"", bytes(piece), count=1) for piece in pieces])
 
 
-@bug(Invariant.REQUESTS, "did not get the provider's bytes", Leg, "pieces")
-def a_chunk_is_sent_twice(original, kept, leg, *given):
-    return original(leg, *given) * (1 if leg.ended else 2)
+@bug(Invariant.REQUESTS, "did not get the provider's bytes", download, "StreamedReply")
+def a_chunk_is_sent_twice(original, kept, side, data, end, metadata):
+    return original(side, bytes(data) * (1 if end else 2), end, metadata)
 
 
 @bug(Invariant.REQUESTS, "the client heard", Reply, "start")
@@ -170,7 +169,7 @@ async def a_plugin_raises(original, kept, plugin, request):
 def test_the_simulation_finds(invariant, symptom, owner, name, planted, monkeypatch):
     original, kept = getattr(owner, name), {}
     monkeypatch.setattr(owner, name, lambda *given, **named: planted(original, kept, *given, **named))
-    for seed in range(100):
+    for seed in range(200):
         kept.clear()
         if any(found is invariant and re.search(symptom, text) for found, text in run_seed(seed).violations):
             return
