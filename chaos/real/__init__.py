@@ -11,8 +11,8 @@ from chaos.real.pods import LIMIT_MIB, has_cgroups
 from chaos.real.verdict import Violation
 from payload_processor.transport.engines import ENGINES
 
-# Bounds a scenario that hangs, beyond the length of a soak.
-_SCENARIO_SECONDS = 400
+# Bounds a scenario that hangs, beyond the length of a soak. `everything` is six scenarios in one.
+_SCENARIO_SECONDS, _EVERYTHING_SECONDS = 400, 1200
 _TURNS = {"stall": Turn.ALONE, "keys": Turn.ALONE, "soak": Turn.THROUGHOUT}
 
 
@@ -64,7 +64,8 @@ def run_scenarios(arguments, *other_jobs):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     scenarios, jobs = _scenarios(arguments.soak_seconds), []
     for name in arguments.scenario or scenarios:
-        seconds = _SCENARIO_SECONDS + (arguments.soak_seconds if name == "soak" else 0)
+        seconds = _EVERYTHING_SECONDS if name == "everything" else _SCENARIO_SECONDS
+        seconds += arguments.soak_seconds if name == "soak" else 0
         for engine in [arguments.engine] if arguments.engine else ENGINES:
             work = partial(_play, scenarios[name], engine, seconds)
             jobs.append(Job(name, engine, work, _TURNS.get(name, Turn.QUEUED)))

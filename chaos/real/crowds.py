@@ -119,11 +119,16 @@ async def _first_token(connection):
     await connection.write(chunk(traffic.text_event("word")))
 
 
+async def serve_streams(rig, count, meanwhile=None):
+    replies = await _hold_streams(rig, count, _first_token, traffic.MESSAGES_PATH, meanwhile=meanwhile)
+    failed = [reply for reply in replies if not reply.ok]
+    require(not failed, f"{len(failed)} of {count} streams failed: {failed and failed[0]}")
+
+
 async def streams_and_uploads(engine):
     async with open_rig(engine, ALONE) as rig:
         count = _STREAMS_BESIDE_UPLOADS[engine]
-        replies = await _hold_streams(rig, count, _first_token, traffic.MESSAGES_PATH, meanwhile=_upload_all)
-        require(all(reply.ok for reply in replies), "a stream failed")
+        await serve_streams(rig, count, meanwhile=_upload_all)
         return f"{count:,} streams outlived {_UPLOADERS} uploads; peak {rig.pod.peak_mib():.0f} MiB"
 
 

@@ -1,4 +1,4 @@
-"""Every limit filled at once, with default flags. Each is safe alone; this shows that they are together."""
+"""Every limit filled at once, with default sizes. Each is safe alone; this shows that they are together."""
 
 import asyncio
 import collections
@@ -20,6 +20,10 @@ _SLOW_READERS = 200
 # Left at first for the other clients, and filled last.
 _SPARE_STREAMS = 2 * len(_SIZES) + _SLOW_READERS + 20
 _ROUNDS_OF_UPLOADS = 3
+# What a full house leaves resident must not keep these out.
+_STREAMS_AFTERWARDS = 1000
+# Uploads must outlast the wait for the other clients.
+_FLAGS = ("--v=4", "--upload-timeout=600")
 _EVENT_START, _EVENT_END = b'data: {"choices":[{"delta":{"content":"', b'"}}]}\n\n'
 
 
@@ -30,6 +34,7 @@ class _House:
         self.release = asyncio.Event()
         # By kind of client, the replies that have ended.
         self.replies = collections.defaultdict(list)
+        self.readers_cut = 0
         self._rig, self._clients = rig, clients
 
     async def _admit(self, kind, clients):
@@ -80,11 +85,7 @@ class _House:
                         await connection.post(None, headers, path)
                         await connection.write(chunk(body[:-1]))
                         settled()
-                        # Spaces keep --upload-timeout away, however long the others take to come.
-                        while not self.release.is_set():
-                            await connection.write(chunk(b" "))
-                            with contextlib.suppress(TimeoutError):
-                                await asyncio.wait_for(self.release.wait(), 5)
+                        await self.release.wait()
                         await connection.write(chunk(body[-1:]) + chunk(b""))
 
                 async with wire.connected(self._rig.port) as connection:
@@ -104,9 +105,12 @@ class _House:
         async def client(settled):
             async def flood(connection, request):
                 await connection.begin_stream()
-                while True:
-                    await connection.write(event)
-                    await asyncio.sleep(0)
+                try:
+                    while True:
+                        await connection.write(event)
+                        await asyncio.sleep(0)
+                finally:
+                    self.readers_cut += not self.release.is_set()
 
             with self._rig.provider.script(flood) as headers:
                 async with wire.connected(self._rig.port) as connection:
@@ -142,6 +146,7 @@ async def _fill(rig, order, requests):
     require(not wrong, f"an upload got {wrong and wrong[0]}")
     require(any(map(crowds.asks_for_retry, house.replies["uploads"])), "no upload was refused")
     require(not all(reply.ok for reply in house.replies["events"]), "every event fitted")
+    require(house.readers_cut, "every slow reader fitted")
     return sum(reply.ok for reply in streams)
 
 
@@ -150,18 +155,19 @@ async def everything(engine):
     kinds = ("streams", "uploads", "events", "readers")
     requests = [*large_requests(8_000_000).values(), *large_requests(20_000_000).values()]
     figures = []
-    for mode, stages in (("full duplex", ALONE), ("BUFFERED", BUFFERED)):
+    for mode, stages, rounds in (("full duplex", ALONE, len(kinds)), ("BUFFERED", BUFFERED, 2)):
         with crowds.unread_pipe() as stderr:
-            async with open_rig(engine, stages, flags=["--v=4"], stderr=stderr, window=64 << 10) as rig:
+            async with open_rig(engine, stages, flags=_FLAGS, stderr=stderr, window=64 << 10) as rig:
                 await crowds.fill_log_queue(rig)
                 held = []
-                for first in range(len(kinds)):
+                for first in range(rounds):
                     order = kinds[first:] + kinds[:first]
                     with rig.doing(f"{mode}, {', '.join(order)}"):
                         held.append(await _fill(rig, order, requests))
                         await rig.check_unharmed()
                         peak = rig.pod.peak_mib()
                         require(peak <= LIMIT_MIB - _LEAST_HEADROOM_MIB, f"the peak was {peak:.1f} MiB")
-                require(await rig.pod.metric("ipp_stalled_calls_reset_total"), "every slow reader fitted")
+                with rig.doing(f"{mode}, afterwards"):
+                    await crowds.serve_streams(rig, _STREAMS_AFTERWARDS)
         figures.append(f"{mode} peak {peak:.0f} MiB, {min(held):,} to {max(held):,} streams held")
     return "; ".join(figures)

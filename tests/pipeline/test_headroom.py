@@ -57,10 +57,10 @@ def test_a_body_is_refused_while_there_is_still_room_to_work_on_it():
 
 def test_what_the_engine_holds_is_not_given_out():
     pod = Pod()
-    pod.budget.count(40 * MIB)
+    pod.budget.count(50 * MIB)
     with pytest.raises(Refusal):
         pod.budget.admit(20 * MIB)
-    pod.budget.count(-40 * MIB)
+    pod.budget.count(-50 * MIB)
     pod.budget.admit(20 * MIB)
 
 
@@ -73,6 +73,18 @@ def test_a_full_memory_refuses_new_streams_and_ends_no_ordinary_one():
         for _ in range(20):
             Holding(pod.budget).keep_until_closed(500)
     old.keep(3000)
+
+
+def test_the_memory_that_a_burst_of_streams_left_does_not_keep_out_the_next():
+    pod = Pod()
+    pod.budget.streams = 2000
+    Holding(pod.budget)
+    pod.resident, pod.budget.streams = 113 * MIB, 100
+    for _ in range(1000):
+        Holding(pod.budget).keep_until_closed(500)
+        pod.budget.streams += 1
+    pod.resident = 116 * MIB
+    assert not all(pod.budget.has_room_for_stream() for _ in range(20))
 
 
 def test_small_requests_cause_no_measurement():

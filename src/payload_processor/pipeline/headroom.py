@@ -5,6 +5,7 @@ stays resident in holes that a large body cannot use.
 """
 
 import ctypes
+import gc
 import mmap
 import os
 import time
@@ -18,6 +19,8 @@ _QUIET_HEADROOM_DIVISOR = 14
 _LEAST_ROOM = 24 << 20
 # Giving holes back takes milliseconds, so a crowd that is being refused must not cause it each time.
 _TRIM_SECONDS = 0.25
+# Cancelled calls can leave their buffers in cycles. Among 2,000 streams, finding those takes far longer.
+_COLLECT_SECONDS = 5
 
 
 def resident_gauge() -> Callable[[], int]:
@@ -38,7 +41,7 @@ class Headroom:
         # What may be given out beyond `total` while few streams are open.
         self.slack = max(memory - memory // _QUIET_HEADROOM_DIVISOR - self._ceiling, 0)
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-        self._next_trim = 0.0
+        self._next_trim = self._next_collection = 0.0
 
     def total(self, held: int, arriving: int) -> int:
         """What requests may have in all. They have `held` bytes, and any part of `arriving` more."""
@@ -48,7 +51,16 @@ class Headroom:
         self._own = max(min(self._own, most), most - arriving, self._resting)
         return self._ceiling - self._own
 
+    def exceeded(self) -> bool:
+        if self._resident() > self._ceiling:
+            self.make_room()
+        return self._resident() > self._ceiling
+
     def make_room(self) -> None:
-        if self._trim and (now := time.monotonic()) >= self._next_trim:
+        now = time.monotonic()
+        if now >= self._next_collection:
+            self._next_collection, self._next_trim = now + _COLLECT_SECONDS, now
+            gc.collect()
+        if self._trim and now >= self._next_trim:
             self._next_trim = now + _TRIM_SECONDS
             self._trim(ctypes.c_size_t(0))

@@ -21,6 +21,8 @@ _SPARE_BYTES = 12 << 20
 STREAM_BYTES = 16 << 10
 # So little fits in the headroom, which saves most requests any look at the memory.
 _FEW_STREAMS, _FEW_BYTES = 64, 1 << 20
+# All the memory of so large a body goes back to the system, so it may borrow from the headroom.
+_LARGE_BYTES = 4 << 20
 # The memory is measured again once this much has been asked for.
 _UNMEASURED_BYTES = 256 << 10
 
@@ -57,7 +59,7 @@ class Budget:
         # Up to this, anything fits without a call of `check`.
         self.ample_bytes = min(limits.max_buffered_bytes - self._reserve, _FEW_BYTES)
         self._headroom: Headroom | None = None
-        self._in_engine = self._total = self._unmeasured = 0
+        self._in_engine = self._total = self._unmeasured = self._most_streams = 0
 
     def stay_within(self, headroom: Headroom) -> None:
         self._headroom, self._total = headroom, headroom.total(0, 0)
@@ -76,6 +78,15 @@ class Budget:
         """For bytes that are no part of a body."""
         return self._fits(size)
 
+    def has_room_for_stream(self) -> bool:
+        # What ended streams left stays resident and is used again. It must not keep new ones out for good.
+        self._most_streams = max(self._most_streams, self.streams)
+        borrowed = self._headroom.slack // 2 if self._headroom and self.streams < self._most_streams else 0
+        return self._fits(STREAM_BYTES, spare=-borrowed)
+
+    def overdrawn(self) -> bool:
+        return self._headroom is not None and self._headroom.exceeded()
+
     def admit(self, size: int) -> None:
         """Refuse a message that is about to arrive, if there is no memory for it."""
         if not self._fits(size):
@@ -93,7 +104,7 @@ class Budget:
         held = self.streams * STREAM_BYTES + self.bytes
         working = min((self.bytes + self._in_engine + size) * 3 // 2, _WORKING_BYTES)
         wanted = held + self._in_engine + size + working + spare
-        if self.streams <= _FEW_STREAMS and self._in_engine <= _FEW_BYTES:
+        if self.streams <= _FEW_STREAMS and self.bytes + size > _LARGE_BYTES:
             wanted -= headroom.slack
         self._unmeasured += size
         if self._unmeasured > _UNMEASURED_BYTES or wanted > self._total:
@@ -119,7 +130,7 @@ class Holding:
         self._budget = budget
         self._bytes = self._kept = 0
         self._lasting = -_UNCOUNTED_BYTES
-        self._unwelcome = budget.streams > _FEW_STREAMS and not budget.has_room(STREAM_BYTES)
+        self._unwelcome = budget.streams > _FEW_STREAMS and not budget.has_room_for_stream()
         if self._unwelcome:
             # Its headers then reach `keep`, which refuses it.
             self._lasting = 0
