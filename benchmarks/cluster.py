@@ -102,7 +102,8 @@ def service(cluster, account, namespace, pod, stage=AFTER_AUTH):
     """The platform's second stage. Every resolved request goes to one provider, and any other gets 404."""
     kubeconfig = cluster.write_kubeconfig({"token": account.token})
     env = {"KUBECONFIG": str(kubeconfig), "NAMESPACE": namespace}
-    stage = evolve(stage, from_files=False, env=env, flags=["--v=2", "--metrics-endpoint-auth=false"])
+    flags = ["--v=2", "--metrics-endpoint-auth=false", *stage.flags]
+    stage = evolve(stage, from_files=False, env=env, flags=flags)
     with (
         pod_limits() if pod else contextlib.nullcontext([]) as limits,
         running_provider(keys=None) as upstream,
@@ -215,7 +216,8 @@ def measure_large(cluster, kind, count, data, pod):
 
     print(f"{count} {kind}s ...", file=sys.stderr)
     namespace, account = cluster.namespace(), new_account(cluster)
-    reads_both = evolve(AFTER_AUTH, config=chain(["base-model-to-header", *AFTER_AUTH_PLUGINS]))
+    config = chain(["base-model-to-header", *AFTER_AUTH_PLUGINS])
+    reads_both = evolve(AFTER_AUTH, config=config, flags=["--max-watched-bytes=8Mi"])
     cluster.apply(*external_model("gpt", namespace=namespace))
     figures = {"Objects": count, "Failed requests": 0}
     with service(cluster, account, namespace, pod, reads_both) as (gateway, stage, process):

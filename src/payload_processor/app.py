@@ -272,5 +272,6 @@ async def _open_source(
         gateway_namespace=environment.get("GATEWAY_NAMESPACE") or None,
         controllers=environment.get("DISABLE_EXTERNAL_MODEL_CONTROLLER") != "true",
         leader_elect=settings.leader_elect,
+        max_watched_bytes=settings.max_watched_bytes,
     )
     return partial(run_cluster, client, options, kinds), kinds, client.post

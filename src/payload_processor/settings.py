@@ -137,6 +137,9 @@ class Settings:
     )
     max_streams: int = _flag(0, _whole(1), "the most requests open at once (default: from the memory limit)")
     upload_timeout: float = _flag(_LIMITS.upload_timeout, _timeout, "the longest pause in a request's body")
+    max_watched_bytes: int = _flag(
+        0, quantity, "memory for a cluster's labelled Secrets, and for its ConfigMaps (default: no limit)"
+    )
     max_log_queue_bytes: int = _flag(logs.QUEUE_BYTES, quantity, "log lines that may wait for stderr")
     v: int = _flag(logs.DEFAULT, _whole(0), "log verbosity: 2 default, 3 each request, 4 debug")
     zap_log_level: int | None = _flag(None, _log_level, "debug, info, error or a number; wins over --v")

@@ -99,7 +99,7 @@ def platform(cluster):
             AFTER_AUTH,
             from_files=False,
             env=env | {"GATEWAY_NAME": "maas-default-gateway"},
-            flags=["--metrics-endpoint-auth=false"],
+            flags=["--metrics-endpoint-auth=false", "--max-watched-bytes=8Mi"],
         ),
     ]
     with running_gateway(stages=stages) as gateway, contextlib.ExitStack() as stack:

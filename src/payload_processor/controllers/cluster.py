@@ -38,6 +38,7 @@ class ClusterOptions:
     gateway_namespace: str | None
     controllers: bool
     leader_elect: bool
+    max_watched_bytes: int = 0
 
     @property
     def gateway(self) -> Gateway:
@@ -67,7 +68,7 @@ async def run_cluster(
 
     async with trio.open_nursery() as nursery:
         for type in sorted(watched):
-            watcher = Watcher(client, type, options.namespace or None, post)
+            watcher = Watcher(client, type, options.namespace or None, post, options.max_watched_bytes)
             nursery.start_soon(supervise, f"watch {type}", watcher.run)
         if makers and options.leader_elect:
             # Processes that watch different namespaces each need a leader.

@@ -10,7 +10,6 @@ from prometheus_client import REGISTRY
 from payload_processor.catalog import manifests
 from payload_processor.catalog.resources import MANAGED_LABEL, Adapters, Key
 from payload_processor.demo.manifests import NAMESPACE, secret
-from payload_processor.sources.kubernetes import allowance
 from payload_processor.sources.kubernetes.allowance import Allowance
 from payload_processor.sources.kubernetes.api import CONFIG_MAPS, SECRETS, ApiError, Page, WatchEvent
 from payload_processor.sources.kubernetes.mirror import run_mirror
@@ -70,7 +69,7 @@ def follow(nursery, server, type=SECRETS):
     """Gives a function that waits for quiet, and then gives what the catalog has by name."""
     post, mailbox = trio.open_memory_channel(0)
     feed, batches = trio.open_memory_channel(math.inf)
-    nursery.start_soon(Watcher(server, type, None, post).run)
+    nursery.start_soon(Watcher(server, type, None, post, 10 * KIB).run)
     nursery.start_soon(run_mirror, mailbox, frozenset([type]), feed)
     latest = {}
 
@@ -84,8 +83,7 @@ def follow(nursery, server, type=SECRETS):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr(allowance, "HELD_BYTES", 10 * KIB)
+def server():
     return Server()
 
 
@@ -162,8 +160,8 @@ def stored(manifest):
     return manifest | {"metadata": manifest["metadata"] | {"resourceVersion": "1"}}
 
 
-def observed(type, manifest):
-    one = Allowance(type)
+def observed(type, manifest, limit=8 << 20):
+    one = Allowance(type, limit)
     one.offer(stored(manifest))
     ((_, found),) = one.take()
     return found
@@ -173,8 +171,16 @@ def adapters(text):
     return observed(CONFIG_MAPS, config_map("a", baseModel="base", adapters=text))
 
 
+def test_without_a_limit_every_object_is_held_whole():
+    keys = observed(SECRETS, secret("a", {f"k{n}": "v" * 9000 for n in range(1001)}), limit=0)
+    assert len(keys.resource.data) == 1001
+    text = "".join(f"- a{n}\n" for n in range(20_001))
+    names = observed(CONFIG_MAPS, config_map("a", baseModel="base", adapters=text), limit=0)
+    assert names.resource == Adapters(Key(NAMESPACE, "a"), "base", tuple(f"a{n}" for n in range(20_001)))
+
+
 def test_of_a_list_only_the_config_maps_that_fit_are_read(server, monkeypatch):
-    listed, read, load = Allowance(CONFIG_MAPS), [], manifests.load_documents
+    listed, read, load = Allowance(CONFIG_MAPS, 10 * KIB), [], manifests.load_documents
     monkeypatch.setattr(manifests, "load_documents", lambda text, **_: read.append(len(text)) or load(text))
     for size in range(9 * KIB, 0, -KIB):
         listed.offer(stored(config_map(f"m{size}", baseModel="base", adapters="- ".ljust(size, "a"))))

@@ -15,10 +15,7 @@ from payload_processor.catalog.resources import MANAGED_LABEL, Key, Secret
 from payload_processor.sources.kubernetes.api import CONFIG_MAPS, SECRETS, Manifest, ResourceType, key_of
 from payload_processor.sources.kubernetes.world import Observed, observe, refused
 
-# For each of the two kinds. It does not follow the memory limit, because the stages have different ones and
-# must serve the same objects.
-HELD_BYTES = 8 << 20
-# Reading more would take tens of MiB, and hold up requests.
+# Under a limit. Reading more would take tens of MiB, and hold up requests.
 _MOST_ENTRIES = 1000
 _MOST_ADAPTERS = 20_000
 # The size of an object that passes one of those.
@@ -68,9 +65,9 @@ def _most_items(text: str) -> int:
 class Allowance:
     """Objects go in by `offer` and `withdraw`, and come out of `take`. Those of other types always fit."""
 
-    def __init__(self, type: ResourceType, earlier: "Allowance | None" = None) -> None:
-        """`earlier` is the one that a new list replaces."""
-        self._type = type
+    def __init__(self, type: ResourceType, limit: int, earlier: "Allowance | None" = None) -> None:
+        """With a `limit` of 0, everything fits. `earlier` is the one that a new list replaces."""
+        self._type, self.limit = type, limit
         self._entries: dict[Key, Entry] = {}
         # Smallest first. The first `_fitting` of them take `_bytes`.
         self._ranked: list[Entry] = []
@@ -87,6 +84,10 @@ class Allowance:
         return len(self._ranked) - self._fitting
 
     def offer(self, manifest: Manifest) -> None:
+        if not self.limit:
+            observed = observe(self._type, manifest)
+            self._untaken[observed.key] = lambda: observed
+            return
         size, read = _weigh(self._type, manifest)
         entry = Entry(size, key_of(manifest), manifest["metadata"]["resourceVersion"])
         self._rank(entry)
@@ -115,7 +116,7 @@ class Allowance:
 
     def _refuse(self, entry: Entry) -> Observed:
         why = (
-            f"labelled {self._type.kind}s may take {HELD_BYTES >> 20} MiB in all, "
+            f"labelled {self._type.kind}s may take {self.limit} bytes in all (--max-watched-bytes), "
             f"and at {entry.size} bytes it is among the largest"
         )
         return refused(self._type, entry.key, entry.version, why)
@@ -136,13 +137,13 @@ class Allowance:
             self._ranked.insert(place, new)
             if place < self._fitting:
                 self._fitting, self._bytes = self._fitting + 1, self._bytes + new.size
-        while self._bytes > HELD_BYTES:
+        while self._bytes > self.limit:
             self._fitting -= 1
             leaving = self._ranked[self._fitting]
             self._bytes -= leaving.size
             if leaving is not new and not self.returning.pop(leaving.key, None):
                 self._untaken[leaving.key] = partial(self._refuse, leaving)
-        while self.refused and self._bytes + (coming := self._ranked[self._fitting]).size <= HELD_BYTES:
+        while self.refused and self._bytes + (coming := self._ranked[self._fitting]).size <= self.limit:
             self._fitting, self._bytes = self._fitting + 1, self._bytes + coming.size
             if coming is not new:
                 self.returning[coming.key] = coming

@@ -61,7 +61,12 @@ Report: TypeAlias = Listed | Changed | Liveness
 
 class Watcher:
     def __init__(
-        self, api: Api, type: ResourceType, namespace: str | None, reports: trio.abc.SendChannel[Report]
+        self,
+        api: Api,
+        type: ResourceType,
+        namespace: str | None,
+        reports: trio.abc.SendChannel[Report],
+        max_bytes: int = 0,
     ) -> None:
         self._api = api
         self._type = type
@@ -74,7 +79,7 @@ class Watcher:
         self._clock = trio.lowlevel.current_clock()
         self._stale_since: float | None = self._clock.current_time()
         STALENESS.labels(str(type)).set_function(self._staleness)
-        self._allowance = Allowance(type)
+        self._allowance = Allowance(type, max_bytes)
         if type in BULKY_TYPES:
             REFUSED.labels(str(type)).set_function(lambda: self._allowance.refused)
 
@@ -118,7 +123,8 @@ class Watcher:
             self._log.error("cannot watch, retrying", str(error))
 
     async def _list(self) -> None:
-        version, next_page, allowance = "", "", Allowance(self._type, self._allowance)
+        version, next_page = "", ""
+        allowance = Allowance(self._type, self._allowance.limit, self._allowance)
         try:
             while not version or next_page:
                 items, version, next_page = await self._api.list_page(self._type, self._namespace, next_page)
