@@ -5,13 +5,14 @@ import random
 import re
 from collections.abc import Sequence
 
-from payload_processor.formats.neutral.pieces import LONG_BYTES
+from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES
 
 _BEFORE_A_VALUE = re.compile(r'(?:":|[\[,])\s*')
 _value_at = json.JSONDecoder().raw_decode
 # Inputs stay small, and so quick to mutate, while the values that they stand for pass the product's limits.
 _STAND_INS = {
     b"@LONG@": b"A" * (LONG_BYTES + 4),
+    b"@KEPT@": b"\\u00e9" * (KEPT_BYTES // 5),
     b"@BLANK@": b" " * (LONG_BYTES + 4),
     b'"@DIGITS@"': b"9" * 4300,
     b'"@DEEP@"': b"[" * 300 + b"]" * 300,
@@ -23,7 +24,20 @@ _ODD_VALUES = (
     "@LONG@" "@BLANK@" "@DIGITS@" "@DEEP@" "@ABYSS@" """.split(),  # noqa: SIM905
     '"\xff"',
 )
-_ODD_TEXTS = ("@LONG@", "\\ud83d", "\\u003a", "\\\\", "\\n", "\xff", "\xc3\xa9", ":", ",", " ", "__sig__")
+_ODD_TEXTS = (
+    "@LONG@",
+    "@KEPT@",
+    "\\ud83d",
+    "\\u003a",
+    "\\\\",
+    "\\n",
+    "\xff",
+    "\xc3\xa9",
+    ":",
+    ",",
+    " ",
+    "__sig__",
+)
 
 
 def expanded(data: bytes) -> bytes:

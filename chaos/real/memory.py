@@ -10,28 +10,28 @@ from benchmarks.http1 import chunk
 from chaos.real.bodies import random_body
 from chaos.real.rig import ALONE, BOTH, BUFFERED, MEDIA_MODEL, open_rig
 from chaos.real.verdict import require, until
+from chaos.shapes import MESSAGES, SHAPES, shaped
 
 _BODY_BYTES = 20_000_000
+# Translation copies short strings, and takes no more than 8 MiB of them.
 _HISTORY_BYTES = 8_000_000
+# Enough to load the code of a long translation.
+_WARMING_BYTES = 200_000
 _MOST_TIMES_BODY = 2.5
-# Each short string is held as JSON, as a value, and as JSON again.
-_MOST_TIMES_HISTORY = 5
+# Envoy's messages on their way in and out take up to this beside any body. It is allowed for only in those
+# that the limit on JSON values keeps this small.
+_IN_TRANSIT_BYTES, _SMALL_BYTES = 3 << 20, 5_000_000
 _TOKEN_SECONDS = 0.005
 _LONGEST_STALL_SECONDS = 1.0
 
 
-def _history(size):
-    """Many short turns, the dearest kind of body to translate."""
-    turns = [{"role": role, "content": "word " * 100} for role in ("user", "assistant")]
-    messages = turns * (size // len(traffic.compact(turns))) + turns[:1]
-    return traffic.compact({"model": traffic.MODEL, "max_tokens": 9, "messages": messages})
+def _shaped_request(shape, size):
+    return shaped(shape, MESSAGES, min(size, _HISTORY_BYTES), traffic.MODEL), {}, traffic.MESSAGES_PATH
 
 
 def large_requests(size=_BODY_BYTES):
     """By name: a body of `size` bytes before any compression, its headers and its path."""
     body = random_body(size)
-    # Translation copies short strings, and takes no more than 8 MiB of them.
-    history = _history(min(size, _HISTORY_BYTES))
     field = b'--cut\r\ncontent-disposition: form-data; name="%b"\r\n\r\n%b\r\n'
     form = field % (b"model", MEDIA_MODEL.encode()) + field % (b"file", body) + b"--cut--\r\n"
     return {
@@ -43,40 +43,60 @@ def large_requests(size=_BODY_BYTES):
             "/v1/audio/transcriptions",
         ),
         "translated": (body, {}, traffic.MESSAGES_PATH),
-        "translated history": (history, {}, traffic.MESSAGES_PATH),
+        "translated history": _shaped_request("turns", size),
     }
 
 
-async def _peaks(engine, stages):
-    ratios = {}
+async def _added_bytes(rig, name, request, resting):
+    """For each stage, how far this request takes its memory above `resting`."""
+    pods = [stage[0] for stage in rig.pods]
+    for pod in pods:
+        pod.reset_peak()
+    with rig.doing(name):
+        require((reply := await rig.post(*request)).ok, reply)
+        await rig.check_unharmed()
+    return [(pod.peak_mib() - base) * 2**20 for pod, base in zip(pods, resting, strict=True)]
+
+
+async def _peaks(engine, stages, shapes):
+    ratios, allowances = {}, {}
     async with open_rig(engine, stages) as rig:
         pods = [stage[0] for stage in rig.pods]
         for request in large_requests(1000).values():
             await rig.post(*request)
         resting = [pod.rss_mib() for pod in pods]
-        for name, request in large_requests().items():
-            for pod in pods:
-                pod.reset_peak()
-            with rig.doing(name):
-                require((reply := await rig.post(*request)).ok, reply)
-                await rig.check_unharmed()
-            for pod, base in zip(pods, resting, strict=True):
-                label = name if pod is rig.pod else "routed"
-                size = _HISTORY_BYTES if "history" in name else _BODY_BYTES
-                ratios[label] = max(ratios.get(label, 0), (pod.peak_mib() - base) * 2**20 / size)
+        requests = large_requests()
+        del requests["translated history"]
+        for name, request in requests.items():
+            *earlier, last = await _added_bytes(rig, name, request, resting)
+            ratios[name] = last / _BODY_BYTES
+            for added in earlier:
+                ratios["routed"] = max(ratios.get("routed", 0), added / _BODY_BYTES)
         kept = max([await pod.shrinks_to(base) for pod, base in zip(pods, resting, strict=True)])
+    for shape in shapes:
+        # These bodies are smaller, so each gets a new process: what one leaves would count against the next.
+        async with open_rig(engine, stages[-1:]) as rig:
+            await rig.post(*_shaped_request(shape, _WARMING_BYTES))
+            request = _shaped_request(shape, _HISTORY_BYTES)
+            (added,) = await _added_bytes(rig, shape, request, [rig.pod.rss_mib()])
+            size = len(request[0])
+            ratios[shape], allowances[shape] = (
+                added / size,
+                _IN_TRANSIT_BYTES / size if size < _SMALL_BYTES else 0,
+            )
     summary = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items()) + f"; {kept:.0f} MiB kept"
-    require(ratios.pop("translated history") < _MOST_TIMES_HISTORY, summary)
-    require(max(ratios.values()) < _MOST_TIMES_BODY, summary)
+    require(
+        all(ratio < _MOST_TIMES_BODY + allowances.get(name, 0) for name, ratio in ratios.items()), summary
+    )
     return summary
 
 
 async def peak(engine):
-    return await _peaks(engine, BOTH)
+    return await _peaks(engine, BOTH, SHAPES)
 
 
 async def peak_buffered(engine):
-    return await _peaks(engine, BUFFERED)
+    return await _peaks(engine, BUFFERED, ("turns", "short turns", "calls"))
 
 
 async def largest(engine):

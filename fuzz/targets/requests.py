@@ -1,9 +1,12 @@
 """Each client's requests, translated for every provider."""
 
+import contextlib
 import functools
 import itertools
 import re
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 from fuzz import samples
 from fuzz.mutation import expanded
@@ -12,6 +15,9 @@ from payload_processor.formats.errors import Refusal
 from payload_processor.formats.gateway_marks import history_member, without_marks
 from payload_processor.formats.json_object import JsonError, JsonObject
 from payload_processor.formats.names import ApiFormat
+from payload_processor.formats.neutral import packing
+from payload_processor.formats.neutral.pacing import long_translation
+from payload_processor.formats.neutral.pieces import encode_pieces
 from payload_processor.formats.neutral.request import Text, ToolResult
 from payload_processor.formats.translate_request import REQUEST_READERS, Destination
 
@@ -46,17 +52,34 @@ def _check_turns(turns: list[dict[str, Any]]) -> None:
     assert len(set(ids)) == len(ids) and all(map(_PLAIN_ID.fullmatch, ids)), ids
 
 
+@contextlib.contextmanager
+def as_if_long(page_bytes: int) -> Iterator[None]:
+    """Takes a small request the way of a long one, with pages small enough for it to fill several."""
+    with mock.patch.object(packing, "_PAGE_BYTES", page_bytes), long_translation(lambda: None):
+        yield
+
+
+def outcome(client: ApiFormat, body: JsonObject, to: Destination) -> tuple[Any, ...]:
+    try:
+        translated = samples.translate(client, body, to)
+    except Refusal as refusal:
+        return refusal.code, refusal.message
+    return exact_json(b"".join(translated.body)), translated.dropped, translated.plan
+
+
 def _check_cleaning(client: ApiFormat, body: JsonObject) -> None:
     """For a provider that needs no translation: still JSON, and clean after one pass."""
     history = body.raw(history_member(client))
     if history is not None and (cleaned := without_marks(client, history)) is not None:
         body = JsonObject(b"{}")
         body.set("history", cleaned)
+        with as_if_long(0):
+            assert b"".join(encode_pieces(without_marks(client, history))) == bytes(body.raw("history"))
         assert without_marks(client, JsonObject(b"".join(body.pieces())).raw("history")) is None
 
 
 def check(client: ApiFormat, data: bytes) -> None:
-    """A refusal that blames the client, or JSON that holds every text of the conversation."""
+    """A refusal that blames the client, or JSON that holds every text of the conversation, long or not."""
     (model, counting), text = options_of(data, 2)
     try:
         body = JsonObject(expanded(text))
@@ -66,8 +89,12 @@ def check(client: ApiFormat, data: bytes) -> None:
     texts = None
     for provider in _MODELS.keys() - {client}:
         body.set("model", pick(_MODELS[provider], model))
+        to = Destination(provider, count_tokens=counting == 1)
+        with as_if_long(counting):
+            paged = outcome(client, body, to)
+        assert paged == outcome(client, body, to), provider
         try:
-            translated = samples.translate(client, body, Destination(provider, count_tokens=counting == 1))
+            translated = samples.translate(client, body, to)
         except Refusal as refusal:
             assert refusal.code in (400, 413) and exact_json(refusal.body(client))
             continue

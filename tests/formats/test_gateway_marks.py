@@ -72,8 +72,9 @@ async def test_a_history_without_our_marks_keeps_every_byte(other, turn):
         assert "x-ipp-dropped-fields" not in (await exchange.respond({})).headers
 
 
-async def test_only_the_marked_turn_goes_and_it_is_named():
-    kept = '{"role": "user",  "content": "hi", "n": 1.10}'
+@pytest.mark.parametrize("turns", [1, 2000])
+async def test_only_the_marked_turn_goes_and_it_is_named(turns):
+    kept = ",".join(['{"role": "user",  "content": "hi", "n": 1.10}'] * turns)
     body = f'{{"model":"m","messages":[{kept},{json.dumps(SIGNED_TURN)},{kept}]}}'
     async with serving(MESSAGES, GEMINI) as processor:
         exchange = await processor.request(body, "/v1/messages")

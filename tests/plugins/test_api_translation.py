@@ -1,8 +1,11 @@
 import json
 
 import pytest
+import trio
 
+from chaos.shapes import shaped
 from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain, external_model
+from payload_processor.plugins import api_translation
 from payload_processor.testing import open_processor
 from tests.support import translation as t
 
@@ -26,6 +29,34 @@ async def test_the_reply_is_translated_once_whatever_the_response_list_holds(res
         assert (reply.json()["model"], reply.json()["choices"][0]["message"]["content"]) == ("m", "Hello.")
         assert reply.headers["content-length"] == str(len(reply.body))
         assert "etag" not in reply.headers
+
+
+async def test_a_short_request_is_served_while_a_long_one_is_translated(monkeypatch):
+    under_way, translate = [], api_translation.translate_request
+
+    def watched(*arguments, **options):
+        under_way.append(None)
+        try:
+            return translate(*arguments, **options)
+        finally:
+            under_way.pop()
+
+    async def send_long():
+        body = shaped("short turns", t.CHAT, 500_000, "m")
+        sent = (await processor.request(body)).request.json()
+        assert sent["messages"][:-1] == json.loads(body)["messages"][:-1]
+
+    monkeypatch.setattr(api_translation, "translate_request", watched)
+    async with processor_for("messages") as processor, trio.open_nursery() as nursery:
+        nursery.start_soon(send_long)
+        nursery.start_soon(send_long)
+        for _ in range(1000):
+            if under_way:
+                break
+            await trio.lowlevel.checkpoint()
+        exchange = await processor.request({"model": "m", "messages": HI})
+        # The other long one waits for its turn.
+        assert exchange.request.json()["messages"] == HI and len(under_way) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ from msgspec import Raw
 
 from payload_processor.formats.names import ApiFormat
 from payload_processor.formats.neutral.conversation import SIGNED, split_call_id
-from payload_processor.formats.neutral.fields import refuse_too_many_values
+from payload_processor.formats.neutral.fields import one_by_one, refuse_too_many_values
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
+from payload_processor.formats.neutral.pieces import Array, JsonArray, new_array
 from payload_processor.formats.neutral.request import Signer
 
 _Item = dict[str, Any]
@@ -35,10 +37,8 @@ def history_member(client: ApiFormat) -> str:
     return "input" if client is ApiFormat.RESPONSES else "messages"
 
 
-def without_marks(client: ApiFormat, history: Raw) -> list[Raw] | None:
-    """None if there are no marks, which is known without parsing. Items without one keep their bytes."""
-    if not _is_marked(client, history):
-        return None
+def without_marks(client: ApiFormat, history: Raw) -> JsonArray | None:
+    """None if nothing changes. Items without a mark keep their bytes."""
     refuse_too_many_values(history_member(client), history)
     try:
         return _cleaned(client, history, _CLEANERS[client])
@@ -47,20 +47,24 @@ def without_marks(client: ApiFormat, history: Raw) -> list[Raw] | None:
         return None
 
 
-def _is_marked(client: ApiFormat, text: Raw) -> bool:
+def is_marked(client: ApiFormat, text: Raw) -> bool:
+    """Known without parsing."""
     # One search for each, since `re` is quick only when a pattern opens with plain text.
     return any(re.search(mark.encode(), memoryview(text)) for mark in _MARKS[client])
 
 
-def _cleaned(client: ApiFormat, array: Raw, clean: Callable[[_Item], _Item | None]) -> list[Raw] | None:
+def _cleaned(client: ApiFormat, array: Raw, clean: Callable[[_Item], _Item | None]) -> JsonArray | None:
     """None if nothing changes. `clean` gives None for an item that is to go."""
-    before, after = _items(array), []
-    for raw in before:
-        if not _is_marked(client, raw):
+    after, changed = new_array(), False
+    for raw in one_by_one(_items(array)):
+        spend(OBJECT_WORK + 4 * len(raw))
+        if not is_marked(client, raw) or (item := clean(_members(raw))) == _members(raw):
             after.append(raw)
-        elif (item := clean(_members(raw))) is not None:
-            after.append(raw if item == _members(raw) else Raw(msgspec.json.encode(item)))
-    return None if after == before else after
+            continue
+        changed = True
+        if item is not None:
+            after.append(item)
+    return after if changed else None
 
 
 def _text(item: _Item, name: str) -> str:
@@ -107,7 +111,8 @@ def _messages_block(block: _Item) -> _Item | None:
 
 def _messages_turn(turn: _Item) -> _Item | None:
     _within(ApiFormat.MESSAGES, turn, "content", _messages_block)
-    return None if turn.get("content") == [] else turn
+    content = turn.get("content")
+    return None if isinstance(content, list | Array) and not content else turn
 
 
 _CLEANERS: Mapping[ApiFormat, Callable[[_Item], _Item | None]] = {

@@ -15,7 +15,7 @@ from payload_processor.formats.names import ApiFormat
 from payload_processor.formats.neutral.conversation import provider_tool_name
 from payload_processor.formats.neutral.fields import Members
 from payload_processor.formats.neutral.output_limits import most_output_tokens
-from payload_processor.formats.neutral.pacing import LONG_REQUEST_BYTES, Pause, long_translation
+from payload_processor.formats.neutral.pacing import LONG_REQUEST_BYTES
 from payload_processor.formats.neutral.pieces import (
     Piece,
     encode_pieces,
@@ -68,28 +68,12 @@ def is_long(members: Members) -> bool:
 
 
 def translate_request(
-    client: ApiFormat,
-    members: Members,
-    to: Destination,
-    *,
-    client_model: str,
-    created: int,
-    nonce: str,
-    pause: Pause | None = None,
+    client: ApiFormat, members: Members, to: Destination, *, client_model: str, created: int, nonce: str
 ) -> Translated:
     """Raises Refusal. The body's `model` must be the provider's name for the model already.
 
-    If the request `is_long`, `pause` is called every few milliseconds.
+    A request that `is_long` is for `pacing.long_translation`: the result is the same, in far less memory.
     """
-    if not is_long(members):
-        return _translate(client, members, to, client_model, created, nonce)
-    with long_translation(pause):
-        return _translate(client, members, to, client_model, created, nonce)
-
-
-def _translate(
-    client: ApiFormat, members: Members, to: Destination, client_model: str, created: int, nonce: str
-) -> Translated:
     try:
         request = REQUEST_READERS[client](members)
         request.settings.cap(Setting.MAX_TOKENS, most_output_tokens(request.model))

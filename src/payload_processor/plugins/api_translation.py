@@ -3,15 +3,19 @@
 import functools
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import trio
+from msgspec import Raw
 
 from payload_processor.actors.interleaving import interleaved
 from payload_processor.formats.compression import decodable
-from payload_processor.formats.gateway_marks import history_member, without_marks
+from payload_processor.formats.gateway_marks import history_member, is_marked, without_marks
 from payload_processor.formats.messages.write_request import API_VERSION
 from payload_processor.formats.names import COUNT_TOKENS
+from payload_processor.formats.neutral.pacing import long_translation
+from payload_processor.formats.neutral.pieces import encode_pieces
 from payload_processor.formats.neutral.reply import ReplyPlan
 from payload_processor.formats.translate_reply import ReplyTranslator
 from payload_processor.formats.translate_request import Destination, can_translate, is_long, translate_request
@@ -30,6 +34,8 @@ from payload_processor.plugin_api import (
 )
 from payload_processor.plugins.client_credentials import strip_client_credentials
 from payload_processor.telemetry import metrics
+
+T = TypeVar("T")
 
 DROPPED_HEADER = "x-ipp-dropped-fields"
 # The names are the client's, so there may be any number of them.
@@ -69,12 +75,12 @@ class ApiTranslation(RequestPlugin):
             raise Refusal(Code.NotFound, "this model's provider cannot count tokens")
         if target.speaks(client, request.endpoint):
             _check_untranslated(request)
-            _report(request, provider, _clean_history(request, client))
+            _report(request, provider, await self._clean_history(request, client))
         elif (client, provider) == (ApiFormat.MESSAGES, ApiFormat.VERTEX_MESSAGES):
             _report(
                 request,
                 provider,
-                _adjust_for_vertex(request, target, counting) + _clean_history(request, client),
+                _adjust_for_vertex(request, target, counting) + await self._clean_history(request, client),
             )
         elif not can_translate(client, provider):
             raise Refusal(Code.BadRequest, f"unsupported format combination: {client} → {provider}")
@@ -93,7 +99,7 @@ class ApiTranslation(RequestPlugin):
         body = request.body
         if not body.is_json:
             raise Refusal(Code.BadRequest, "a request to translate must be a JSON object")
-        members = {name: raw for name in body if (raw := body.raw(name)) is not None}
+        members = _members(body)
         translate = functools.partial(
             translate_request,
             client,
@@ -103,11 +109,7 @@ class ApiTranslation(RequestPlugin):
             created=int(time.time()),
             nonce=secrets.token_hex(10),
         )
-        if is_long(members):
-            async with self._long_translation:
-                translated = await interleaved(lambda pause: translate(pause=pause))
-        else:
-            translated = translate()
+        translated = await self._in_steps(translate) if is_long(members) else translate()
         request.body, request.body_format = Body.of_json(*translated.body), to.api_format
         request.reply_filter = _TranslatedReply(client, to, translated.plan, self.context.limits)
         request.headers.remove_incoming(*_STALE_REQUEST_HEADERS)
@@ -116,6 +118,38 @@ class ApiTranslation(RequestPlugin):
             request.headers.set("anthropic-version", API_VERSION)
         return translated.dropped
 
+    async def _in_steps(self, work: Callable[[], T]) -> T:
+        def paced(pause: Callable[[], None]) -> T:
+            with long_translation(pause):
+                return work()
+
+        async with self._long_translation:
+            return await interleaved(paced)
+
+    async def _clean_history(self, request: Request, client: ApiFormat) -> list[str]:
+        """Only a model that has a translated provider too can have left marks, so no other is searched."""
+        targets = request.external.targets if request.external else ()
+        if len(targets) < 2 or not any(_is_translated(client, target.api_format) for target in targets):
+            return []
+        member = history_member(client)
+        history = request.body.raw(member)
+        if history is None or not is_marked(client, history):
+            return []
+        clean, members = functools.partial(without_marks, client, history), _members(request.body)
+        long = is_long(members)
+        if (cleaned := await self._in_steps(clean) if long else clean()) is None:
+            return []
+        if long:
+            # `set` would copy the history once more.
+            request.body = Body.of_json(*encode_pieces({**members, member: cleaned}))
+        else:
+            request.body.set(member, cleaned)
+        return ["reasoning_signature"]
+
+
+def _members(body: Body) -> dict[str, Raw]:
+    return {name: raw for name in body if (raw := body.raw(name)) is not None}
+
 
 def _check_untranslated(request: Request) -> None:
     if request.client_format is not ApiFormat.CHAT:
@@ -123,19 +157,6 @@ def _check_untranslated(request: Request) -> None:
     array = memoryview(request.body.raw("messages") or b"null")
     if array[0] != ord("[") or bytes(array[1:256]).lstrip()[:1] == b"]":
         raise Refusal(Code.BadRequest, "messages field is required and must not be empty")
-
-
-def _clean_history(request: Request, client: ApiFormat) -> list[str]:
-    """Only a model that has a translated provider too can have left marks, so no other is searched."""
-    targets = request.external.targets if request.external else ()
-    if len(targets) < 2 or not any(_is_translated(client, target.api_format) for target in targets):
-        return []
-    member = history_member(client)
-    history = request.body.raw(member)
-    if history is None or (cleaned := without_marks(client, history)) is None:
-        return []
-    request.body.set(member, cleaned)
-    return ["reasoning_signature"]
 
 
 def _is_translated(client: ApiFormat, provider: ApiFormat) -> bool:

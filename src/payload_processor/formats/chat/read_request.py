@@ -92,7 +92,7 @@ def _turn(message: Fields, index: int) -> Turn:
 
 def _content(message: Fields, *, media: bool) -> Items[Any]:
     if message.is_string("content"):
-        return [Text(message.string("content"))]
+        return [Text(message.prose("content"))]
     parts = (reading.with_cache_marker(part, _part(part, media)) for part in message.each("content"))
     return collect(Part, parts)
 
@@ -100,7 +100,7 @@ def _content(message: Fields, *, media: bool) -> Items[Any]:
 def _part(part: Fields, media: bool) -> Text | Media:
     match kind := part.text("type"):
         case "text" | "refusal":
-            return Text(part.string(kind))
+            return Text(part.prose(kind))
         case "image_url" if media and part.is_string(kind):
             return openai.read_image(part, kind)
         case "image_url" if media:

@@ -29,7 +29,7 @@ from payload_processor.formats.neutral.request import (
     Turn,
     invalid,
 )
-from payload_processor.formats.neutral.strings import join
+from payload_processor.formats.neutral.strings import is_short, join
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 # Claude Code opens its prompt with this. It differs each time, which defeats caches, and Bedrock rejects it.
@@ -65,9 +65,9 @@ def read_request(members: Members) -> Request:
 
 def _system(body: Fields) -> Items[Part]:
     parts = _parts(body, "system", "system")
-    if parts and isinstance(first := parts[0], Text) and isinstance(first.text, str):
-        text = _BILLING_LINE.sub("", first.text)
-        if text != first.text:
+    if parts and isinstance(first := parts[0], Text) and is_short(first.text):
+        text, found = _BILLING_LINE.subn("", str(first.text))
+        if found:
             parts[0] = Text(text, cache=first.cache)
             body.dropped.add("billing_header")
     return parts
@@ -75,7 +75,7 @@ def _system(body: Fields) -> Items[Part]:
 
 def _parts(holder: Fields, name: str, role: Role) -> Items[Part]:
     if holder.is_string(name):
-        return [Text(holder.string(name))]
+        return [Text(holder.prose(name))]
     parts = gathering(Part)
     for block in holder.each(name):
         match kind := block.text("type"):
@@ -107,7 +107,7 @@ def _call(block: Fields) -> ToolCall:
 
 def _nested(holder: Fields, only: tuple[str, ...] = ()) -> Items[Content]:
     if holder.is_string("content"):
-        return [Text(holder.string("content"))]
+        return [Text(holder.prose("content"))]
     parts = gathering(Content)
     for block in holder.each("content"):
         kind = block.text("type")
@@ -122,7 +122,7 @@ def _content(block: Fields, kind: str) -> Items[Content]:
     match kind:
         case "text":
             block.ignore("parsed_output")
-            parts = [Text(block.string("text"))]
+            parts = [Text(block.prose("text"))]
         case "image":
             source = block.child("source")
             parts = [_file(source, source.text("type"), image=True)]

@@ -1,6 +1,5 @@
 """A tool call's arguments, which some APIs hold as an object and others as JSON text inside a string."""
 
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -8,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw
 
-from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
-from payload_processor.formats.neutral.pieces import LONG_BYTES, Buffer, Encoded, Piece
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, Piece, between_quotes
 from payload_processor.formats.neutral.strings import (
     LongString,
     String,
@@ -28,20 +26,19 @@ else:
     Arguments = Any
 
 _RAW = msgspec.json.Decoder(Raw)
-# So many tokens at most, so that one search is short.
-_WITHOUT_SPACES = re.compile(rb'(?:[^"\s]++|"(?:[^"\\]++|\\.)*+"){1,1000}+')
 
 
 def from_value(raw: Raw) -> Arguments:
     """Raises UnicodeDecodeError."""
     if len(raw) <= LONG_BYTES:
         return compact(raw)
-    buffer, view = Buffer(), memoryview(raw)
-    deque(decoded([view]), maxlen=0)
-    for run in _WITHOUT_SPACES.finditer(view):
-        buffer.write(view[run.start() : run.end()])
-        spend(OBJECT_WORK // 2 + run.end() - run.start())
-    return Encoded(buffer.pieces())
+    deque(decoded([memoryview(raw)]), maxlen=0)
+    pieces: list[Piece] = []
+    for runs, outside in between_quotes(memoryview(raw)):
+        runs[outside] = [run.translate(None, b" \t\r\n") for run in runs[outside]]
+        if piece := b'"'.join(runs).replace(b"\1", b'\\"').replace(b"\0", b"\\\\"):
+            pieces.append(piece)
+    return Encoded(pieces)
 
 
 def from_input(text: String) -> Arguments:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import itertools
 import re
+from array import array
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
@@ -75,10 +76,13 @@ def split_call_id(call_id: str) -> tuple[str, str]:
 class _Answers:
     """Pairs results with calls, which are numbered as they come."""
 
-    __slots__ = ("_later", "_waiting", "by_call", "first_of_turn")
+    __slots__ = ("_later", "_numbers", "_results", "_waiting", "answered", "first_of_turn")
 
     def __init__(self) -> None:
-        self.by_call: list[ToolResult | Page[ToolResult] | None] = []
+        # For each call, whether it has a result.
+        self.answered = bytearray()
+        # In the order of their arrival: the results, and the number of each one's call.
+        self._results, self._numbers = gathering(ToolResult), array("I")
         # The number of the current turn's first call.
         self.first_of_turn = 0
         # By the client's id: the call that is next to be answered, and those behind it.
@@ -88,11 +92,11 @@ class _Answers:
     def expect(self, call: ToolCall) -> None:
         # Calls of one turn that share an id are answered in order; an older one is left unanswered.
         if self._waiting.get(call.id, -1) >= self.first_of_turn:
-            self._later.setdefault(call.id, deque()).append(len(self.by_call))
+            self._later.setdefault(call.id, deque()).append(len(self.answered))
         else:
-            self._waiting[call.id] = len(self.by_call)
+            self._waiting[call.id] = len(self.answered)
             self._later.pop(call.id, None)
-        self.by_call.append(None)
+        self.answered.append(False)
 
     def take(self, result: ToolResult) -> bool:
         number = self._waiting.pop(result.call_id, None)
@@ -100,8 +104,23 @@ class _Answers:
             return False
         if later := self._later.get(result.call_id):
             self._waiting[result.call_id] = later.popleft()
-        self.by_call[number] = stow(result)
+        self.answered[number] = True
+        self._results.append(result)
+        self._numbers.append(number)
         return True
+
+    def in_order(self) -> Iterator[ToolResult | None]:
+        """Each call's result, once all have come."""
+        self._waiting.clear()
+        arrivals = zip(self._numbers, draining(gathered(self._results)), strict=True)
+        early: dict[int, ToolResult | Page[ToolResult]] = {}
+        for number, answered in enumerate(self.answered):
+            if not answered or number in early:
+                yield unstow(early.pop(number)) if answered else None
+                continue
+            while (arrival := next(arrivals))[0] != number:
+                early[arrival[0]] = stow(arrival[1])
+            yield arrival[1]
 
 
 def arrange(request: Request, call_ids: re.Pattern[str], signers: Collection[Signer]) -> None:
@@ -109,17 +128,17 @@ def arrange(request: Request, call_ids: re.Pattern[str], signers: Collection[Sig
 
     Blank text goes, as does reasoning that none of `signers` signed.
     """
-    request.turns, results = _without_answers(request, signers)
-    if results:
-        request.turns = _merged(_with_answers(request.turns, results, call_ids))
+    request.turns, answers = _without_answers(request, signers)
+    if answers.answered:
+        request.turns = _merged(_with_answers(request.turns, answers.in_order(), call_ids))
     for tool in editing(request.tools):
         tool.name = provider_tool_name(tool.name, tool.namespace)
     if (choice := request.tool_choice) and choice.name:
         choice.name = provider_tool_name(choice.name, choice.namespace)
 
 
-def _without_answers(request: Request, signers: Collection[Signer]) -> tuple[Items[Turn], list[Any]]:
-    """The turns, each ending where a call was answered, and each call's result or None."""
+def _without_answers(request: Request, signers: Collection[Signer]) -> tuple[Items[Turn], _Answers]:
+    """The turns, each ending where a call was answered, and those answers."""
     answers, turns, parts = _Answers(), gathering(Turn), gathering(Part)
     role: Role | None = None
     previous, last, answered = None, len(request.turns) - 1, False
@@ -135,13 +154,13 @@ def _without_answers(request: Request, signers: Collection[Signer]) -> tuple[Ite
                 if role:
                     turns.append(Turn(role, gathered(parts)))
                     parts = gathering(Part)
-                role, answered, answers.first_of_turn = turn.role, False, len(answers.by_call)
+                role, answered, answers.first_of_turn = turn.role, False, len(answers.answered)
             if type(part) is ToolCall:
                 answers.expect(part)
             parts.append(part)
     if role:
         turns.append(Turn(role, gathered(parts)))
-    return gathered(turns), answers.by_call
+    return gathered(turns), answers
 
 
 def _sendable(request: Request, turn: Turn, signers: Collection[Signer], needed: bool) -> Iterator[Part]:
@@ -164,9 +183,11 @@ def _sendable(request: Request, turn: Turn, signers: Collection[Signer], needed:
         yield held or Text(FILLER)
 
 
-def _with_answers(turns: Items[Turn], results: list[Any], call_ids: re.Pattern[str]) -> Iterator[Turn]:
-    used_ids: set[str] = set()
-    results.reverse()
+def _with_answers(
+    turns: Items[Turn], results: Iterator[ToolResult | None], call_ids: re.Pattern[str]
+) -> Iterator[Turn]:
+    # Not a set, which takes up to four times the memory as it grows.
+    used_ids: dict[str, None] = {}
     for turn in draining(turns):
         if turn.role != "assistant":
             yield turn
@@ -175,8 +196,7 @@ def _with_answers(turns: Items[Turn], results: list[Any], call_ids: re.Pattern[s
         for part in editing(turn.parts):
             if type(part) is ToolCall:
                 _respell(part, call_ids, used_ids)
-                if stowed := results.pop():
-                    result: ToolResult = unstow(stowed)
+                if result := next(results):
                     result.call_id, result.name = part.id, part.name
                     answers.append(result)
         yield turn
@@ -184,12 +204,12 @@ def _with_answers(turns: Items[Turn], results: list[Any], call_ids: re.Pattern[s
             yield Turn("user", parts)
 
 
-def _respell(call: ToolCall, call_ids: re.Pattern[str], used_ids: set[str]) -> None:
+def _respell(call: ToolCall, call_ids: re.Pattern[str], used_ids: dict[str, None]) -> None:
     call.name = provider_tool_name(call.name, call.namespace)
     call.id, call.signature = split_call_id(call.id)
     if call.id in used_ids or not call_ids.fullmatch(call.id):
         call.id = "call_" + digest(f"{len(used_ids)} {call.id}", 24)
-    used_ids.add(call.id)
+    used_ids[call.id] = None
 
 
 def _merged(turns: Iterable[Turn]) -> Items[Turn]:

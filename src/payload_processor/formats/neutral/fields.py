@@ -1,5 +1,6 @@
 """Reads a client's JSON one member at a time. Errors name the field; members left unread count as dropped."""
 
+import itertools
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -9,11 +10,7 @@ from msgspec import Raw
 
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, Pace, current_pace, spend
-from payload_processor.formats.neutral.pieces import (
-    LONG_BYTES,
-    Encoded,
-    slices,
-)
+from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Encoded, between_quotes, slices
 from payload_processor.formats.neutral.request import Dropped, ObjectText, invalid, printable, untranslatable
 from payload_processor.formats.neutral.strings import Json, LongString, String
 
@@ -27,7 +24,6 @@ MAX_VALUES = 100_000
 MAX_COPIED_BYTES = 8 << 20
 # Roles, types and ids: MAX_VALUES bounds them.
 _UNCOUNTED_BYTES = 32
-_NOT_QUOTE_OR_COMMA = bytes(set(range(256)) - set(b'",'))
 
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 _ITEMS = msgspec.json.Decoder(list[Raw])
@@ -66,20 +62,16 @@ def refuse_too_many_values(name: str, raw: Raw) -> None:
 
 
 def _has_too_many_commas(text: memoryview) -> bool:
-    commas, in_string, escape = 0, False, b""
-    for part in slices(text):
-        plain = (escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" if plain.endswith(b"\\") else b""
-        runs = plain.translate(None, _NOT_QUOTE_OR_COMMA).split(b'"')
-        commas += sum(map(len, runs[in_string::2]))
-        in_string ^= len(runs) % 2 == 0
-        spend(4 * len(part))
-        if commas >= MAX_VALUES:
-            return True
-    return False
+    counts = (b"".join(runs[outside]).count(b",") for runs, outside in between_quotes(text))
+    return any(commas >= MAX_VALUES for commas in itertools.accumulate(counts))
 
 
-def _one_by_one(items: list[Raw], pace: Pace) -> Iterator[Raw]:
+def one_by_one(items: list[Raw]) -> Iterable[Raw]:
+    """In a long translation, each is counted as work and then let go."""
+    return _popped(items, pace) if (pace := current_pace()) else items
+
+
+def _popped(items: list[Raw], pace: Pace) -> Iterator[Raw]:
     items.reverse()
     while items:
         pace.spend(OBJECT_WORK + len(items[-1]))
@@ -182,6 +174,13 @@ class Fields:
             return LongString([memoryview(self._members.pop(name))[1:-1]], self._copies.add)
         return self.text(name)
 
+    def prose(self, name: str) -> String:
+        """Like `string`, but a long translation checks far shorter texts and leaves them in place too."""
+        raw, string = self._members.get(name, _NULL), self.string(name)
+        if len(raw) > KEPT_BYTES and isinstance(string, str) and current_pace() and not string.isspace():
+            return LongString((memoryview(raw)[1:-1],))
+        return string
+
     def checked_string(self, name: str) -> String:
         """Like `text` in what it counts and refuses, for a member that is seldom long."""
         if len(self._members.get(name, _NULL)) <= LONG_BYTES or not self.is_string(name):
@@ -222,8 +221,7 @@ class Fields:
 
     def items(self, name: str) -> Iterable[Raw]:
         raw = self._take(name)
-        items = [] if raw is None else _decode(_ITEMS, raw, self.field(name), "an array")
-        return _one_by_one(items, pace) if (pace := current_pace()) else items
+        return () if raw is None else one_by_one(_decode(_ITEMS, raw, self.field(name), "an array"))
 
     def each(self, name: str) -> Iterator["Fields"]:
         """The objects of an array. Each is finished when the next is asked for."""

@@ -21,12 +21,12 @@ Pause = Callable[[], object]
 class Pace:
     __slots__ = ("_pause", "_work")
 
-    def __init__(self, pause: Pause | None) -> None:
+    def __init__(self, pause: Pause) -> None:
         self._pause, self._work = pause, 0
 
     def spend(self, work: int) -> None:
         self._work += work
-        if self._work >= _WORK_BETWEEN_PAUSES and self._pause:
+        if self._work >= _WORK_BETWEEN_PAUSES:
             self._work = 0
             self._pause()
 
@@ -42,7 +42,7 @@ def spend(work: int) -> None:
 
 
 @contextlib.contextmanager
-def long_translation(pause: Pause | None) -> Iterator[None]:
+def long_translation(pause: Pause) -> Iterator[None]:
     token = _PACE.set(Pace(pause))
     try:
         yield

@@ -9,8 +9,10 @@ from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, 
 
 Piece = bytes | bytearray | memoryview
 
-# Below this size a copy costs less than keeping track of a slice.
+# A value above this size is never decoded whole.
 LONG_BYTES = 32 << 10
+# Below this size a copy costs little more than keeping track of a slice.
+KEPT_BYTES = 2 << 10
 _SLICE_BYTES = 8 << 10
 _JOINED_BYTES = 16 << 10
 
@@ -25,7 +27,7 @@ class Buffer:
         self._open = bytearray()
 
     def write(self, piece: Piece) -> None:
-        if len(piece) >= _JOINED_BYTES:
+        if len(piece) >= KEPT_BYTES:
             self.pieces().append(piece)
             return
         self._open += piece
@@ -57,6 +59,21 @@ def slices(piece: Piece) -> Iterator[bytes]:
     for at in range(0, len(view), _SLICE_BYTES):
         spend(_SLICE_BYTES)
         yield bytes(view[at : at + _SLICE_BYTES])
+
+
+def between_quotes(text: memoryview) -> Iterator[tuple[list[bytes], slice]]:
+    """Valid JSON, a slice at a time: the runs between its quotes, and which of them are outside strings.
+
+    An escaped backslash is given as the byte 0, and an escaped quote as the byte 1.
+    """
+    in_string, escape = False, b""
+    for part in slices(text):
+        masked = (escape + part).replace(b"\\\\", b"\0").replace(b'\\"', b"\1")
+        escape = b"\\" if masked.endswith(b"\\") else b""
+        runs = masked.removesuffix(escape).split(b'"')
+        spend(4 * len(part))
+        yield runs, slice(int(in_string), None, 2)
+        in_string ^= len(runs) % 2 == 0
 
 
 def encode_pieces(value: object) -> list[Piece]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from payload_processor.formats.neutral.pacing import current_pace, spend
-from payload_processor.formats.neutral.pieces import LONG_BYTES, Buffer, Piece, slices
+from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Buffer, Piece, slices
 
 Json = dict[str, Any]
 
@@ -72,11 +72,11 @@ def escaped(text: str) -> bytes:
 
 
 def join(separator: str, strings: Iterable[String]) -> String:
-    """A `str`, unless one of the strings is long or they come to that."""
+    """A `str`, unless one of the strings is long or, in a long translation, there is much to join."""
     short: list[str] = []
     size, rest = 0, iter(strings)
     for string in rest:
-        if not isinstance(string, str) or (size > LONG_BYTES and current_pace()):
+        if not isinstance(string, str) or (size > KEPT_BYTES and current_pace()):
             return _join_long(separator, [*short, string], rest)
         short.append(string)
         size += len(string) + len(separator)
@@ -125,6 +125,10 @@ def partition(string: String, mark: str) -> tuple[str, String]:
         # The mark itself may be escaped.
         return partition(str(string), mark) if b"\\u" in start else ("", "")
     return str(LongString([first[:at]])), LongString([first[at + 1 :], *others], string.on_copy)
+
+
+def is_short(string: String) -> bool:
+    return isinstance(string, str) or sum(map(len, string.pieces)) + len('""') <= LONG_BYTES
 
 
 def is_blank(string: String) -> bool:

@@ -73,9 +73,9 @@ def read_request(members: Members) -> Request:
         raise invalid("input", "is required")
     request.tools = collect(Tool, _tools(body))
     turns = gathering(Turn)
-    turns.append(Turn("system", [Text(body.string("instructions"))]))
+    turns.append(Turn("system", [Text(body.prose("instructions"))]))
     if body.is_string("input"):
-        turns.append(Turn("user", [Text(body.string("input"))]))
+        turns.append(Turn("user", [Text(body.prose("input"))]))
     added: _Added = {}
     turns.extend(_turn(item, added) for item in body.each("input"))
     request.turns = gathered(turns)
@@ -147,13 +147,13 @@ def _reasoning_texts(item: Fields, name: str) -> Items[Text]:
     texts = gathering(Text)
     for part in item.each(name):
         part.ignore("type")
-        texts.append(Text(part.string("text")))
+        texts.append(Text(part.prose("text")))
     return gathered(texts)
 
 
 def _content(item: Fields, name: str, *, media: bool) -> Items[Any]:
     if item.is_string(name):
-        return [Text(item.string(name))]
+        return [Text(item.prose(name))]
     return collect(Part, (reading.with_cache_marker(part, _part(part, media)) for part in item.each(name)))
 
 
@@ -161,9 +161,9 @@ def _part(part: Fields, media: bool) -> Text | Media:
     match kind := part.text("type"):
         case "input_text" | "output_text" | "text":
             part.ignore("annotations", "logprobs", "parsed")
-            return Text(part.string("text"))
+            return Text(part.prose("text"))
         case "refusal":
-            return Text(part.string("refusal"))
+            return Text(part.prose("refusal"))
         case "input_image" if media:
             return openai.read_image(part, "image_url")
         case "input_file" if media:
