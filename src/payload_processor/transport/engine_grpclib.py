@@ -124,7 +124,7 @@ class _Protocol(grpclib.protocol.H2Protocol):
             {h2.settings.SettingCodes.MAX_CONCURRENT_STREAMS: flow.MAX_CALLS_PER_CONNECTION}
         )
         session.local_settings.acknowledge()
-        session._closed_streams._size_limit = _CLOSED_STREAMS_KEPT
+        cast(Any, session._closed_streams)._size_limit = _CLOSED_STREAMS_KEPT
         self.connection.flush()
         window = SettingsFrame(settings={SettingsFrame.INITIAL_WINDOW_SIZE: flow.STREAM_WINDOW})
         cast(asyncio.Transport, transport).write(window.serialize())
