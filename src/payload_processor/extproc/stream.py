@@ -220,7 +220,9 @@ class _Stream:
         while not leg.ended:
             message = self._call.poll() or await self._receive_in_time()
             if type(message) is Chunk and message.side is _REQUEST:
-                leg.receive(message)
+                # The leg must not keep a large body alive once a plugin has replaced it.
+                large = len(message.data) > SMALL_BYTES
+                leg.receive(Chunk(_REQUEST, b"", message.end) if large else message)
                 if self._verbose:
                     self.request.log.verbose("Incoming request body chunk", EoS=message.end)
                 if message.data:
@@ -254,6 +256,8 @@ class _Stream:
             pieces = request.body.pieces()
             if request.body is not body:
                 holding.take_copy(sum(len(piece) for piece in pieces if type(piece) is not memoryview))
+                # The client's body goes now, unless the new one has slices of it.
+                data, body = b"", NO_BODY
             headers.remove("content-encoding")
             size = sum(map(len, pieces))
         else:
