@@ -223,10 +223,16 @@ async def slow_readers(engine, count=10):
 async def many_slow_readers(engine, count=200):
     """With the small windows that Envoy Gateway sets, the bytes wait in the processor and not in Envoy."""
     event = chunk(traffic.text_event("word " * 3000))
+    upload, held = large_requests(_UPLOAD_BYTES)["edited"], []
+
+    async def serve_others():
+        await until(lambda: _served(rig, upload), "another client's upload is served")
+        held.append(await rig.pod.metric("ipp_open_streams"))
+
     async with open_rig(engine, ALONE, window=64 << 10) as rig:
-        await _slow_readers(rig, count, event, lambda: until(rig.serves, "another client is served"))
-        reset = await rig.pod.metric("ipp_stalled_calls_reset_total")
-        return f"{reset:.0f} of {count} reset; peak {rig.pod.peak_mib():.0f} MiB"
+        await _slow_readers(rig, count, event, serve_others)
+        require(held[0] < count, "every slow reader fitted")
+        return f"{count - held[0]:.0f} of {count} cut off; peak {rig.pod.peak_mib():.0f} MiB"
 
 
 async def stalled_uploads(engine, count=200):
