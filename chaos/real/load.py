@@ -95,7 +95,7 @@ class Load:
         require(not failures, f"{len(failures)} of {self.requests} requests failed: {failures[:2]}")
         return f"0 of {self.requests:,} requests failed"
 
-    async def repeat(self, rig, kind):
+    async def repeat(self, rig, kind, pause):
         while not self.stopping:
             try:
                 wrong = await asyncio.wait_for(kind(rig), PATIENCE_SECONDS)
@@ -103,16 +103,16 @@ class Load:
                 wrong = repr(error)
             self.requests += 1
             self.failures += [f"{kind.__name__}: {wrong}"] if wrong else []
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(pause)
 
 
 @contextlib.asynccontextmanager
-async def under_load(rig, kinds=EVERYDAY):
+async def under_load(rig, kinds=EVERYDAY, pause=_PAUSE_SECONDS):
     """One client for each of `kinds`, from before the block until after it."""
     load = Load()
     async with asyncio.TaskGroup() as clients:
         for kind in kinds:
-            clients.create_task(load.repeat(rig, kind))
+            clients.create_task(load.repeat(rig, kind, pause))
         await load.progress()
         yield load
         await load.progress()

@@ -14,10 +14,12 @@ from payload_processor.demo import manifests
 # Between the second and the last quarter. The first fills caches.
 _MOST_GROWTH_MIB = 2
 _CHURN_SECONDS = 1
+# After each request. Two soaks then leave most of two cores to the jobs beside them.
+_PAUSE_SECONDS = 0.2
 
 
 async def soak(engine, seconds):
-    async with open_rig(engine) as rig, under_load(rig, EVERYTHING) as load:
+    async with open_rig(engine) as rig, under_load(rig, EVERYTHING, _PAUSE_SECONDS) as load:
         samples, end = [], time.monotonic() + seconds
         for turn in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
             rig.provider.keys.add(key := f"key-{turn}")
