@@ -23,7 +23,7 @@ def cpu_group(cores):
 
 @contextlib.contextmanager
 def _group(controller, settings):
-    """Gives the words to put before a command that is to run in it. Raises OSError where there can be none."""
+    """Gives the words to put before a command that is to run in it. Raises OSError if there can be none."""
     own = re.search(rf"[:,]{controller}(?:,[^:]*)?:/(.*)", Path("/proc/self/cgroup").read_text())
     if not own:
         raise FileNotFoundError(f"no cgroup v1 {controller} controller")
