@@ -1,11 +1,14 @@
 """What both engines must do to hold back fast senders and bound their memory."""
 
 import random
+from functools import partial
 
 import pytest
 import trio
 import trio.testing
 
+from payload_processor.pipeline.headroom import Headroom
+from payload_processor.pipeline.limits import Budget, Limits
 from payload_processor.transport import flow
 from payload_processor.transport.interface import ServerOptions, Status
 from tests.support.grpc_client import connect, framed
@@ -175,20 +178,68 @@ async def test_a_cancelled_waiter_does_not_block_those_behind_it():
         nursery.cancel_scope.cancel()
 
 
-async def test_calls_that_stall_past_the_limit_are_reset_and_their_room_is_given_back(serve, engine):
+async def flood(call):
+    for index in range(20):
+        await call.send(bytes([index]) * 50_000)
+
+
+async def stalled_calls(client, count):
+    calls = []
+    for _ in range(count):
+        calls.append(client.open("/test/handle"))
+        await settle(client)
+    return calls
+
+
+async def read_floods(calls):
+    for call in calls:
+        assert [await call.receive() for _ in range(20)] == [bytes([n]) * 50_000 for n in range(20)]
+
+
+async def test_past_the_limit_the_first_calls_to_stall_are_reset_and_give_room_back(
+    serve, engine, mock_clock
+):
     # Room for two. Only nghttp2 queues replies before it makes a call wait.
     room = {"nghttp2": 700_000, "grpclib": 150_000}[engine]
-
-    async def flood(call):
-        for index in range(20):
-            await call.send(bytes([index]) * 50_000)
-
     async with serve(flood, stalled_bytes=room) as server, connect(server.port) as client:
         for _ in range(2):
-            calls = []
-            for _ in range(4):
-                calls.append(client.open("/test/handle"))
-                await settle(client)
-            assert [call.ended for call in calls] == [False, False, True, True]
-            for call in calls[:2]:
-                assert [await call.receive() for _ in range(20)] == [bytes([n]) * 50_000 for n in range(20)]
+            calls = await stalled_calls(client, 4)
+            mock_clock.jump(flow.STALL_SECONDS)
+            await settle(client)
+            assert [call.ended for call in calls] == [True, True, False, False]
+            await read_floods(calls[2:])
+
+
+async def test_a_peer_that_reads_is_not_reset_however_much_waits(serve, mock_clock):
+    async with serve(flood, stalled_bytes=1) as server, connect(server.port) as client:
+        calls = await stalled_calls(client, 4)
+        mock_clock.jump(flow.STALL_SECONDS / 2)
+        await read_floods(calls)
+
+
+async def test_with_the_memory_overdrawn_a_stall_displaces_older_ones_at_once():
+    resident, reset = 50 << 20, []
+    budget = Budget(Limits())
+    budget.stay_within(Headroom(128 << 20, lambda: resident))
+    allowance = flow.Allowance(flow.SharingOptions(memory=budget))
+    for index in range(6):
+        resident += 15 << 20
+        allowance.stall(partial(reset.append, index), 1 << 20)
+    assert reset == [0, 1]
+
+
+async def test_with_little_memory_large_messages_take_turns_and_none_is_refused():
+    resident, budget, arrived = 44 << 20, Budget(Limits()), []
+    budget.stay_within(Headroom(128 << 20, lambda: resident))
+    resident = 108 << 20
+    allowance = flow.Allowance(flow.SharingOptions(memory=budget))
+
+    async def receive():
+        async with allowance.share(1 << 20):
+            await trio.lowlevel.checkpoint()
+            arrived.append(True)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(8):
+            nursery.start_soon(receive)
+    assert len(arrived) == 8

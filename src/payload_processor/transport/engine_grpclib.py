@@ -64,8 +64,6 @@ async def serve(
     options: ServerOptions,
     stop: trio.Event,
 ) -> None:
-    allowance = flow.Allowance(options)
-
     async def run_call(method: Method[Any, Any], stream: _Stream) -> None:
         try:
             await method.handle(_Call(method, stream, options, allowance))
@@ -98,7 +96,7 @@ async def serve(
         finally:
             transport.abort()
 
-    async with trio_asyncio.open_loop() as loop:
+    async with trio_asyncio.open_loop() as loop, flow.open_allowance(options) as allowance:
         loop.set_exception_handler(_report)
         await serving.serve_connections(listeners, serve_connection, options, stop)
 
@@ -327,17 +325,17 @@ class _Call(Call[Any, Any]):
                 self._unpaused += size
 
     async def _stall(self, held: int) -> None:
-        """Wait for the peer's window to open. The call is reset if too much is stalled already."""
+        """Wait for the peer's window to open."""
         wire = self._wire
         # A huge message is a whole body, which the handler has counted already.
-        size = flow.STREAM_WINDOW + min(self._in_hand, flow.HUGE_MESSAGE) + held
-        if not self._allowance.stall(size):
-            flow.SHED_CALLS.inc()
-            wire.reset_nowait(h2.errors.ErrorCodes.ENHANCE_YOUR_CALM)
-            self._inbox.cancel_call()
-            await trio.sleep_forever()
+        self._allowance.stall(self._reset, flow.STREAM_WINDOW + min(self._in_hand, flow.HUGE_MESSAGE) + held)
         try:
             wire.window_updated.clear()
             await trio_asyncio.aio_as_trio(wire.window_updated.wait)()
         finally:
-            self._allowance.resume(size)
+            self._allowance.resume(self._reset)
+
+    def _reset(self) -> None:
+        if self._wire.closable:
+            self._wire.reset_nowait(h2.errors.ErrorCodes.ENHANCE_YOUR_CALM)
+        self._inbox.cancel_call()

@@ -61,7 +61,6 @@ async def serve(
     stop: trio.Event,
 ) -> None:
     by_path = {path.encode(): method for path, method in methods.items()}
-    allowance = flow.Allowance(options)
 
     async def serve_connection(peer: socket.socket) -> None:
         wire = Wire(peer)
@@ -74,7 +73,8 @@ async def serve(
         async with trio.open_nursery() as nursery:
             await _Connection(wire, by_path, options, allowance, nursery).run(stop)
 
-    await serving.serve_connections(listeners, serve_connection, options, stop)
+    async with flow.open_allowance(options) as allowance:
+        await serving.serve_connections(listeners, serve_connection, options, stop)
 
 
 class _Connection:
@@ -263,7 +263,6 @@ class _Call(Call[Any, Any]):
         "_receiver",
         "_responded",
         "_scope",
-        "_stalled",
         "_streaming_in",
         "_waiting",
         "sender",
@@ -285,8 +284,8 @@ class _Call(Call[Any, Any]):
         self._receiver = Sleeper()
         self.sender = Sleeper()
         self.unacknowledged = self._lent = 0
-        # The size of a message in hand that is outside the window, and what we have counted as stalled.
-        self._in_hand = self._stalled = 0
+        # The size of a message in hand that is outside the window.
+        self._in_hand = 0
         self._half_closed = ended
         self._abandoned = self._responded = self._streaming_in = self._waiting = False
         # None while there is no task, and once it has been cancelled.
@@ -479,23 +478,24 @@ class _Call(Call[Any, Any]):
                     self.stall()
                 await self.sender.sleep()
         finally:
-            self._connection.allowance.resume(self._stalled)
-            self._stalled, self._waiting = 0, False
+            self._connection.allowance.resume(self._reset)
+            self._waiting = False
 
     def stall(self) -> None:
-        """The call waits to send and its window is shut. It is reset if too much is stalled already."""
+        """The call waits to send and its window is shut."""
         connection = self._connection
-        if self._stalled or self._abandoned or not self._waiting:
+        if self._abandoned or not self._waiting:
             return
         # A huge message is a whole body, which the handler has counted already.
         in_hand = min(self._in_hand, flow.HUGE_MESSAGE)
         size = flow.STREAM_WINDOW + in_hand + connection.session.queued_body_size(self._id)
-        if connection.allowance.stall(size):
-            self._stalled = size
-        else:
-            flow.SHED_CALLS.inc()
-            connection.session.reset_stream(self._id, _ENHANCE_YOUR_CALM)
-            connection.writer.wake()
+        connection.allowance.stall(self._reset, size)
+
+    def _reset(self) -> None:
+        if not self._abandoned:
+            with contextlib.suppress(ngh2.NGH2Error):  # Its session may just have ended.
+                self._connection.session.reset_stream(self._id, _ENHANCE_YOUR_CALM)
+            self._connection.writer.wake()
             self.abandon()
 
     def over_backlog(self) -> bool:

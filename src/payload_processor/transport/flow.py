@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Protocol
 
 import attrs
@@ -21,6 +21,10 @@ SMALL_MESSAGE = STREAM_WINDOW
 HUGE_MESSAGE = 1 << 20
 # Envoy opens another connection when one is full.
 MAX_CALLS_PER_CONNECTION = 4096
+# A peer that reads shuts its window too, but for less time than this.
+STALL_SECONDS = 1.0
+# Stalled calls may hold this much even when the memory is overdrawn.
+_FEW_STALLED_BYTES = 2 << 20
 
 SHED_CALLS = metrics.counter(
     "ipp_stalled_calls_reset_total", "Calls reset because too many bytes waited for peers that do not read."
@@ -33,6 +37,9 @@ class Memory(Protocol):
     def count(self, change: int) -> None: ...
 
     def has_room(self, size: int) -> bool: ...
+
+    def overdrawn(self) -> bool:
+        """Whether the process has more than it may give out, so that nothing can wait."""
 
     def admit(self, size: int) -> None:
         """Raises if a message this long must not come in. The handler gets that from its `receive`."""
@@ -50,6 +57,9 @@ class _Unshared:
     def has_room(self, size: int) -> bool:
         return True
 
+    def overdrawn(self) -> bool:
+        return False
+
     def admit(self, size: int) -> None:
         pass
 
@@ -64,6 +74,9 @@ class Allowance:
         self._total = self._free = options.partial_message_bytes
         self._seconds = options.partial_message_seconds
         self._most_stalled, self._stalled = options.stalled_bytes, 0
+        # Each stalled call's bytes and when it stalled, by the function that resets it, oldest first.
+        self._stalls: dict[Callable[[], None], tuple[int, float]] = {}
+        self._too_much = trio.Event()
         self._memory = options.memory if isinstance(options, SharingOptions) else _Unshared()
         self._waiting: collections.OrderedDict[trio.Event, int] = collections.OrderedDict()
 
@@ -95,20 +108,58 @@ class Allowance:
                 del self._waiting[granted]
             self._grant()
 
-    def stall(self, size: int) -> bool:
-        """Count the bytes of a call whose peer has stopped reading. False if there is no room for them."""
-        if self._stalled and (self._stalled + size > self._most_stalled or not self._memory.has_room(size)):
-            return False
+    def stall(self, reset: Callable[[], None], size: int) -> None:
+        """Count the bytes of a call whose window is shut, until `resume`. It may be `reset` meanwhile."""
+        if reset in self._stalls:
+            return
+        if self._stalled + size > _FEW_STALLED_BYTES and self._memory.overdrawn():
+            most = max(self._stalled, _FEW_STALLED_BYTES)
+            while self._stalls and self._stalled + size > most:
+                self._reset_oldest()
+        self._stalls[reset] = size, trio.current_time()
         self._stalled += size
         self._memory.count(size)
-        return True
+        if self._stalled > self._most_stalled:
+            self._too_much.set()
 
-    def resume(self, size: int) -> None:
-        self._stalled -= size
-        self._memory.count(-size)
+    def resume(self, reset: Callable[[], None]) -> None:
+        if stall := self._stalls.pop(reset, None):
+            self._stalled -= stall[0]
+            self._memory.count(-stall[0])
+
+    async def reset_stalled_calls(self) -> None:
+        """Runs until cancelled. A call that is stalled alone may be of any size."""
+        while True:
+            await self._too_much.wait()
+            while self._stalled > self._most_stalled and len(self._stalls) > 1:
+                _, since = next(iter(self._stalls.values()))
+                if trio.current_time() < since + STALL_SECONDS:
+                    await trio.sleep_until(since + STALL_SECONDS)
+                else:
+                    self._reset_oldest()
+            self._too_much = trio.Event()
+
+    def _reset_oldest(self) -> None:
+        self.resume(reset := next(iter(self._stalls)))
+        SHED_CALLS.inc()
+        reset()
 
     def _grant(self) -> None:
-        while self._waiting and next(iter(self._waiting.values())) <= self._free:
-            granted, size = self._waiting.popitem(last=False)
+        while self._waiting:
+            granted, size = next(iter(self._waiting.items()))
+            shared_out = self._total - self._free
+            # With little memory, messages come one at a time: a refusal could cut a reply that has begun.
+            if size > self._free or (shared_out and not self._memory.has_room(shared_out + size)):
+                return
+            del self._waiting[granted]
             self._free -= size
             granted.set()
+
+
+@contextlib.asynccontextmanager
+async def open_allowance(options: ServerOptions) -> AsyncIterator[Allowance]:
+    allowance = Allowance(options)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(allowance.reset_stalled_calls, name="stalled calls")
+        yield allowance
+        nursery.cancel_scope.cancel()

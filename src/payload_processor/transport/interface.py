@@ -88,7 +88,7 @@ class ServerOptions:
     partial_message_bytes: int = 8 << 20
     # How long one large message may take to arrive, so that a stalled peer cannot keep that room.
     partial_message_seconds: float = 30.0
-    # What calls whose peer has stopped reading may hold between them. Past it, the next to stall is reset.
+    # What calls whose peer has stopped reading may hold between them. Past it, the first to stall is reset.
     stalled_bytes: int = 16 << 20
     # How long open calls may go on after GOAWAY.
     drain_seconds: float = 25.0
