@@ -154,3 +154,18 @@ def test_plaintext_gives_way_to_a_provider_that_uses_tls_for_the_same_host(
     )
     cluster.delete("ExternalProvider", namespace, "acme")
     cluster.wait("ExternalProvider", namespace, "plain", READY)
+
+
+def test_a_plaintext_provider_without_its_entry_does_not_keep_a_tls_one_waiting(
+    cluster, namespace, processor
+):
+    metadata = {"name": "plain", "namespace": namespace}
+    stranger = {"apiVersion": "networking.istio.io/v1", "kind": "ServiceEntry", "metadata": metadata}
+    cluster.apply(stranger | {"spec": {"hosts": ["other.example.com"]}})
+    plain = provider("plain", namespace=namespace, endpoint="acme.example.com", auth={"type": "none"})
+    plain["metadata"]["annotations"] = {TLS_ANNOTATION: "false"}
+    cluster.apply(plain)
+    cluster.wait("ExternalProvider", namespace, "plain", says("Failed", "NameConflict"))
+    cluster.apply(*external_model("acme", namespace=namespace))
+    cluster.wait("ExternalModel", namespace, "acme", READY)
+    assert cluster.get("ServiceEntry", namespace, "plain")["spec"] == {"hosts": ["other.example.com"]}

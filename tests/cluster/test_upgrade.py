@@ -9,7 +9,7 @@ from payload_processor.catalog.resources import Key
 from payload_processor.controllers import backends as held
 from payload_processor.controllers.children import owner_reference
 from payload_processor.demo.manifests import external_model
-from tests.support.controllers import READY, backends, running_processor, settle
+from tests.support.controllers import READY, backends, running_processor, says, settle
 
 EARLIER = Path(__file__).parent / "earlier"
 _MESSAGES = {
@@ -59,6 +59,24 @@ def test_an_upgrade_adds_two_objects_and_changes_only_the_routes_rules(cluster, 
     with running_processor(cluster, namespace) as restarted:
         settle(cluster, namespace)
         assert restarted.writes() == []
+
+
+def test_an_upgrade_that_a_quota_blocks_leaves_the_route_and_ends_once_there_is_room(
+    cluster, namespace, inherited
+):
+    quotas = f"/api/v1/namespaces/{namespace}/resourcequotas"
+    quota = {"metadata": {"name": "few"}, "spec": {"hard": {"services": "1"}}}
+    cluster.api.post(quotas, json=quota).raise_for_status()
+    # No controller here keeps a quota's count.
+    quota["status"] = {"hard": {"services": "1"}, "used": {"services": "1"}}
+    cluster.api.put(f"{quotas}/few/status", json=quota).raise_for_status()
+    with running_processor(cluster, namespace):
+        cluster.wait("ExternalProvider", namespace, "acme", says("Ready", "UpgradeBlocked", "exceeded quota"))
+        assert cluster.get("HTTPRoute", namespace, "acme") == inherited[-1]
+    cluster.api.delete(f"{quotas}/few").raise_for_status()
+    with running_processor(cluster, namespace):
+        assert backends(moved_route(cluster, namespace))
+        cluster.wait("ExternalProvider", namespace, "acme", READY)
 
 
 def test_a_service_that_an_inherited_route_names_follows_an_edit_only_after_the_route(

@@ -64,6 +64,18 @@ async def serve_neighbours(provider: Key, entry: Entry, writer: Writer) -> list[
     return spent
 
 
+async def stray_rule(provider: Key, host: Host, entry: Entry, writer: Writer) -> list[Child]:
+    """A provider that never got its entry must not leave a rule that keeps TLS providers waiting."""
+    if entry.host.name or provider not in host.plain_rules:
+        return []
+    # With an entry and no rule, the host would get plaintext, so the watch is not enough.
+    await writer.refresh()
+    stored = await writer.read(api.SERVICE_ENTRIES, provider)
+    if stored and is_ours(child(api.SERVICE_ENTRIES, provider, provider.name), writer.owner, stored):
+        return []
+    return [child(api.DESTINATION_RULES, provider, provider.name)]
+
+
 def spent_rules(provider: Key, host: Host, entry: Entry, writer: Writer) -> list[Child]:
     """The rules that can go, now that the entry belongs at `host`."""
     others = [key for key in entry.rules if not (host.tls and key.name == _rule_name(provider, host))]

@@ -19,7 +19,7 @@ from payload_processor.controllers.hosts import MOST_SHARED_PORTS, Host, Hosts, 
 from payload_processor.controllers.model_plan import is_foreign
 from payload_processor.controllers.provider_plan import child, provider_of, service
 from payload_processor.controllers.reconciler import Pass
-from payload_processor.controllers.status import LABEL_ADVICE, Phase, Verdict, secret_fault
+from payload_processor.controllers.status import LABEL_ADVICE, Phase, Verdict, ready_condition, secret_fault
 from payload_processor.controllers.truce import Truce, is_entry_changed_back, ports_of
 from payload_processor.controllers.writer import Blocked, Writer
 from payload_processor.sources.kubernetes import api
@@ -31,6 +31,9 @@ _CROWDED = Verdict(
     "PortNotShared",
     f"{_READY.message}; providers use over {MOST_SHARED_PORTS} ports of this endpoint, "
     "so this one is reachable only if its ServiceEntry is the oldest",
+)
+_UNCHANGED = (
+    "its models' routes stay as an earlier release left them, and take no edits, until this is mended"
 )
 _DOWNGRADE = "TLS cannot be disabled for an endpoint that another provider reaches with TLS"
 
@@ -149,12 +152,27 @@ async def _reconcile(subject: Observed, site: _Site, writer: Writer) -> None:
         verdict = _READY if connection.port in site.host.ports else _CROWDED
     except Blocked as blocked:
         verdict = blocked.verdict
+        if verdict.reason == "ReconcileFailed" and _serves_as_before(key, site, writer.owner):
+            verdict = Verdict(Phase.READY, "UpgradeBlocked", f"{_UNCHANGED}: {verdict.message}")
         with contextlib.suppress(Blocked):
             outdated = await mesh.serve_neighbours(key, site.entry, writer)
+        outdated += await mesh.stray_rule(key, site.host, site.entry, writer)
     if not site.successor_owns_status:
         await writer.report(verdict)
     for one in outdated:
         await writer.discard(one)
+
+
+def _serves_as_before(key: Key, site: _Site, provider: api.Manifest) -> bool:
+    """Whether an earlier release's routes still lead here. Saying Failed would take their backends away."""
+    ready = ready_condition(provider)
+    return (
+        not site.services
+        and service_name(key.name) in site.use.services
+        and site.use.held_until == -math.inf
+        and ready.get("status") == "True"
+        and ready.get("observedGeneration") == provider["metadata"]["generation"]
+    )
 
 
 async def _admit(subject: Observed, host: Host, writer: Writer) -> Connection:
