@@ -12,6 +12,7 @@ from typing import NamedTuple
 from payload_processor.catalog.resources import Connection, Key, Provider
 from payload_processor.catalog.targets import plaintext_fault
 from payload_processor.controllers.dependents import Dependents
+from payload_processor.controllers.status import ready_condition
 from payload_processor.sources.kubernetes import api
 from payload_processor.sources.kubernetes.world import Difference, Observed
 
@@ -57,14 +58,15 @@ class Hosts:
         if type not in self._objects:
             return []
         left, joined = ([Key("", name)] if (name := host_of(type, one)) else [] for one in (old, new))
-        before = {host: self[host.name] for host in (*left, *joined)}
+        # A process that has just started, or whose watch lags, has only these traces of a TLS provider.
+        secured = _tls_host_of(new) if type == api.DESTINATION_RULES else "" if old else _awaited_host_of(new)
+        touched = [*left, *joined, Key("", secured)] if secured else left + joined
+        before = {host: self[host.name] for host in touched}
         self._objects[type].move(key, left, joined)
         self._count(new, 1)
         self._count(old, -1)
         while self._tls_until and next(iter(self._tls_until.values())) < now:
             self._tls_until.popitem(last=False)
-        # Another replica may know of a provider that this one has yet to hear of.
-        secured = _tls_host_of(new) if type == api.DESTINATION_RULES else ""
         for host, was in before.items():
             if (was.tls or host.name == secured) and not self[host.name].tls:
                 self._tls_until[host.name] = now + GRACE_SECONDS
@@ -99,6 +101,17 @@ def host_of(type: api.ResourceType, observed: Observed | None) -> str:
 def _tls_host_of(rule: Observed | None) -> str:
     spec = (rule.manifest().get("spec") or {}) if rule else {}
     return spec.get("host", "") if _tls_mode(spec) == "SIMPLE" else ""
+
+
+def _awaited_host_of(observed: Observed | None) -> str:
+    """The host of a plaintext provider whose status says that TLS has kept it waiting."""
+    if not (observed and isinstance(provider := observed.resource, Provider)):
+        return ""
+    connection = provider.connection
+    if not isinstance(connection, Connection) or connection.tls or provider.spec.auth.type != "none":
+        return ""
+    waited = ready_condition(observed.manifest()).get("reason") in ("InsecureTransport", "HostInUse")
+    return provider.spec.endpoint.lower() if waited else ""
 
 
 def _tls_mode(rule_spec: api.Manifest) -> str | None:
