@@ -257,6 +257,10 @@ def a_new_endpoint_under_a_shared_name(platform, namespace, foreign):
     platform.cluster.wait("ExternalModel", namespace, "b", says("Ready", "NameClash"))
     for name in "ab":
         platform.routed(Key(namespace, name), host)
+    # Until the older model's route hears of the clash, its catch rule has the upstream's path.
+    platform.cluster.wait(
+        "HTTPRoute", namespace, "a", lambda route: "Exact" not in str(route["spec"]["rules"][-2])
+    )
     platform.program_envoy(foreign)
     platform.provider(namespace)
     return f"/{namespace}/b"
