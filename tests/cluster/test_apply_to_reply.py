@@ -249,6 +249,11 @@ def a_new_path(platform, namespace, foreign):
     return ""
 
 
+def knows_of_the_clash(route):
+    """Until then, the older model's catch rule has the upstream's path."""
+    return all(match["path"]["type"] != "Exact" for match in route["spec"]["rules"][-2]["matches"])
+
+
 def a_new_endpoint_under_a_shared_name(platform, namespace, foreign):
     host = platform.provider(namespace)
     platform.apply(
@@ -257,10 +262,7 @@ def a_new_endpoint_under_a_shared_name(platform, namespace, foreign):
     platform.cluster.wait("ExternalModel", namespace, "b", says("Ready", "NameClash"))
     for name in "ab":
         platform.routed(Key(namespace, name), host)
-    # Until the older model's route hears of the clash, its catch rule has the upstream's path.
-    platform.cluster.wait(
-        "HTTPRoute", namespace, "a", lambda route: "Exact" not in str(route["spec"]["rules"][-2])
-    )
+    platform.cluster.wait("HTTPRoute", namespace, "a", knows_of_the_clash)
     platform.program_envoy(foreign)
     platform.provider(namespace)
     return f"/{namespace}/b"
