@@ -59,9 +59,11 @@ class ApiTranslation(RequestPlugin):
     follows_response = True
 
     @functools.cached_property
-    def _long_translation(self) -> trio.Lock:
-        """One at a time: the budget keeps working room for one."""
-        return trio.Lock()
+    def _turn(self) -> tuple[trio.MemorySendChannel[None], trio.MemoryReceiveChannel[None]]:
+        """A channel with one token, which a long translation takes: the budget keeps working room for one."""
+        give, take = trio.open_memory_channel[None](1)
+        give.send_nowait(None)
+        return give, take
 
     async def on_request(self, request: Request) -> None:
         strip_client_credentials(request)
@@ -123,8 +125,12 @@ class ApiTranslation(RequestPlugin):
             with long_translation(pause):
                 return work()
 
-        async with self._long_translation:
+        give, take = self._turn
+        await take.receive()
+        try:
             return await interleaved(paced)
+        finally:
+            give.send_nowait(None)
 
     async def _clean_history(self, request: Request, client: ApiFormat) -> list[str]:
         """Only a model that has a translated provider too can have left marks, so no other is searched."""
