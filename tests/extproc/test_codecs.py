@@ -7,7 +7,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from payload_processor.extproc import codec_betterproto, codec_upb, events
 from payload_processor.extproc.events import BodyMode, Mutation, Side
 from payload_processor.extproc.generated import ext_proc_pb2 as ours
-from payload_processor.transport.interface import GrpcError
+from payload_processor.transport.interface import GrpcError, Pieces
 
 
 @pytest.fixture(params=[codec_upb, codec_betterproto], ids=["upb", "betterproto"])
@@ -203,8 +203,17 @@ def test_cutting_a_small_message_around_its_content_gives_what_parsing_it_gives(
 
 @pytest.mark.parametrize("side", Side)
 def test_a_body_in_pieces_is_the_same_message(codec, side):
-    reply = events.BodyReply(side, b"", Mutation(SET, ["gone"]), [b"a" * 200, memoryview(b"b" * 20_000)])
+    rest = [b"a" * 200, memoryview(b"b" * 20_000)]
+    reply = events.BodyReply(side, b"first", Mutation(SET, ["gone"]), Pieces(20_200, rest))
     pieces = codec.encode_in_pieces(reply)
-    assert pieces[-1] is reply.rest[-1]
+    parts = list(pieces.parts)
+    assert parts[-1] is rest[-1]
+    assert pieces.size == sum(map(len, parts))
     parse = envoy.ProcessingResponse.FromString
-    assert parse(b"".join(pieces)) == parse(codec.encode(reply))
+    assert parse(b"".join(parts)) == parse(codec.encode(reply))
+
+
+def test_encoding_in_pieces_asks_for_none_of_them(codec):
+    parts = iter([b"a", b"b"])
+    assert codec.encode_in_pieces(events.BodyReply(Side.REQUEST, rest=Pieces(2, parts)))
+    assert list(parts) == [b"a", b"b"]

@@ -10,7 +10,7 @@ import trio.testing
 from payload_processor.pipeline.headroom import Headroom
 from payload_processor.pipeline.limits import Budget, Limits
 from payload_processor.transport import flow
-from payload_processor.transport.interface import ServerOptions, Status
+from payload_processor.transport.interface import Method, Pieces, ServerOptions, Status
 from tests.support.grpc_client import connect, framed
 
 
@@ -110,6 +110,25 @@ async def test_a_slow_reader_holds_back_its_own_handler_only(serve):
         for index in range(100):
             assert await call.receive() == bytes([index]) * 50_000
         assert await call.status() == (0, "")
+
+
+async def test_pieces_are_made_only_as_the_peer_reads(serve):
+    made = []
+
+    def parts():
+        for index in range(200):
+            made.append(index)
+            yield bytes([index]) * 16_000
+
+    async def answer(call):
+        await call.send(Pieces(200 * 16_000, parts()))
+
+    methods = {"/test/pieces": Method(bytes, bytes, answer, encode_in_pieces=lambda pieces: pieces)}
+    async with serve(methods=methods) as server, connect(server.port) as client:
+        call = client.open("/test/pieces")
+        await settle(client)
+        assert 0 < len(made) < 30
+        assert await call.receive() == b"".join(bytes([index]) * 16_000 for index in range(200))
 
 
 async def test_large_uploads_take_turns_within_the_allowance(serve):

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from payload_processor.catalog.targets import MODEL_HEADER
+from payload_processor.transport.interface import Pieces
 
 PROCESS_METHOD = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
 
@@ -116,11 +117,11 @@ class BodyReply(Struct, frozen=True, gc=False):
     data: bytes | None = None
     mutation: Mutation = NO_CHANGE
     # A large body comes as `data` and then these, which are not copies.
-    rest: Sequence[Bytes] = ()
+    rest: Pieces | None = None
 
     @property
     def body(self) -> bytes | None:
-        return b"".join((self.data or b"", *self.rest)) if self.rest else self.data
+        return b"".join((self.data or b"", *self.rest.parts)) if self.rest else self.data
 
 
 class TrailersReply(Struct, frozen=True, gc=False):

@@ -30,6 +30,7 @@ from payload_processor.extproc.events import (
     TrailersReply,
 )
 from payload_processor.formats.errors import Code, Refusal
+from payload_processor.transport.interface import Pieces
 
 # Envoy's recommended ceiling for a streamed piece is 64 KiB; the original sends this much.
 PIECE_BYTES = 62_000
@@ -116,7 +117,8 @@ class Leg(Struct, gc=False):
             replies.append(TrailersReply(side, metadata))
         elif not self.duplex:
             output, self._output = self._output, []
-            rest = output if sum(map(len, output)) > _JOINED_BYTES else ()
+            size = sum(map(len, output))
+            rest = Pieces(size, output) if size > _JOINED_BYTES else None
             body = b"" if rest else b"".join(output) if output else None
             mutation = changes() if self.mode is _BUFFERED else NO_CHANGE
             replies.append(BodyReply(side, body, _with(mutation, metadata), rest))

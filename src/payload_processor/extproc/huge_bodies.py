@@ -1,5 +1,6 @@
 """A body of many megabytes in one message, for either codec. The codec handles all of it but the body."""
 
+import itertools
 from collections.abc import Callable
 from typing import cast
 
@@ -33,12 +34,13 @@ def encode_in_pieces(encode: Callable[[Reply], bytes], reply: Reply) -> Pieces |
     """The reply without its body, then a second message with only the body: a parser merges the two."""
     if type(reply) is not events.BodyReply or not reply.rest:
         return None
-    pieces = (reply.data or b"", *reply.rest)
-    size, before = sum(map(len, pieces)), b""
+    first = reply.data or b""
+    size, before = len(first) + reply.rest.size, b""
     # Outwards: body, body_mutation, response, then request_body or response_body.
     for number in (1, 3, 1, 3 if reply.side is Side.REQUEST else 4):
         before = field_start(number, len(before) + size) + before
-    return encode(events.BodyReply(reply.side, None, reply.mutation)) + before, *pieces
+    head = encode(events.BodyReply(reply.side, None, reply.mutation)) + before
+    return Pieces(len(head) + size, itertools.chain((head, first), reply.rest.parts))
 
 
 def _field_at(data: bytearray, tag: int) -> tuple[int, int] | None:

@@ -294,7 +294,7 @@ class _Call(Call[Any, Any]):
                 await trio_asyncio.aio_as_trio(self._stream.send_initial_metadata)()
             if pieces := in_pieces and in_pieces(message):
                 # The handler has counted these already.
-                for piece in (framing.prefix(sum(map(len, pieces))), *pieces):
+                for piece in framing.frame_pieces(pieces):
                     await self._write(memoryview(piece), 0)
             else:
                 data = framing.frame(self._method.encode(message))

@@ -434,7 +434,7 @@ class _Call(Call[Any, Any]):
         in_pieces = self._method.encode_in_pieces
         if pieces := in_pieces and in_pieces(message):
             await self.send_small(())
-            await self._send_pieces((framing.prefix(sum(map(len, pieces))), *pieces))
+            await self._send_pieces(pieces)
         else:
             await self.send_small((message,))
 
@@ -460,7 +460,7 @@ class _Call(Call[Any, Any]):
 
     async def _send_pieces(self, pieces: Pieces) -> None:
         """The session copies what it is given, so it gets a little at a time."""
-        for piece in pieces:
+        for piece in framing.frame_pieces(pieces):
             view = memoryview(piece)
             for start in range(0, len(view), _WRITE_BYTES):
                 await self._await_room()

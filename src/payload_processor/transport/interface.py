@@ -2,7 +2,7 @@
 
 import enum
 import ssl
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import attrs
@@ -12,7 +12,14 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 In_co = TypeVar("In_co", covariant=True)
 Out_contra = TypeVar("Out_contra", contravariant=True)
-Pieces = Sequence[bytes | bytearray | memoryview]
+
+
+@attrs.frozen
+class Pieces:
+    """Bytes that are never in one place. `parts` is iterated once, as they are sent, and may be lazy."""
+
+    size: int
+    parts: Iterable[bytes | bytearray | memoryview]
 
 
 class Status(enum.IntEnum):
@@ -70,7 +77,7 @@ class Method(Generic[In, Out]):
     decode: Callable[[bytes], In]
     encode: Callable[[Out], bytes]
     handle: Callable[[Call[In, Out]], Awaitable[None]]
-    # Optional, and used by the tuned engine, so that a message of many megabytes is never copied.
+    # Optional, so that a message of many megabytes is never copied.
     # The first may change and keep its argument. The second gives None for a message that `encode` suits.
     decode_in_place: Callable[[bytearray], In] | None = None
     encode_in_pieces: Callable[[Out], Pieces | None] | None = None
