@@ -1,6 +1,8 @@
 """What both engines must do to hold back fast senders and bound their memory."""
 
+import gc
 import random
+import tracemalloc
 from functools import partial
 
 import pytest
@@ -173,6 +175,47 @@ async def test_a_stalled_or_reset_upload_gives_its_room_back(serve):
         await whole.send_raw(upload)
         assert await whole.receive() == bytes(300_000)
         assert await stalled.status() == (Status.DEADLINE_EXCEEDED, "a message took over 1s to arrive")
+
+
+async def test_a_large_message_is_decoded_in_the_buffer_that_collected_it(serve):
+    async def answer(call):
+        await call.send(await call.receive())
+
+    def in_place(data):
+        return b"%d in place" % len(data)
+
+    methods = {"/test/large": Method(bytes, bytes, answer, in_place)}
+    async with serve(methods=methods) as server, connect(server.port) as client:
+        call = client.open("/test/large")
+        await call.send(bytes(100_000))
+        assert await call.receive() == b"100000 in place"
+
+
+@pytest.mark.parametrize("ending", ["reset", "half-close", "timeout", "gives up"])
+async def test_a_call_that_ends_inside_a_large_message_frees_its_buffer_at_once(serve, mock_clock, ending):
+    async def impatient(call):
+        with trio.move_on_after(60 if ending == "timeout" else 10):
+            await call.receive()
+
+    async with serve(impatient) as server, connect(server.port) as client:
+        gc.disable()
+        tracemalloc.start()
+        try:
+            call = client.open("/test/handle")
+            await call.send_raw(b"\0" + (5_000_000).to_bytes(4))
+            await settle(client)
+            assert tracemalloc.get_traced_memory()[0] > 5_000_000
+            if ending == "reset":
+                call.reset()
+            elif ending == "half-close":
+                call.half_close()
+            else:
+                mock_clock.jump(40)
+            await settle(client)
+            assert tracemalloc.get_traced_memory()[0] < 1_000_000
+        finally:
+            tracemalloc.stop()
+            gc.enable()
 
 
 async def test_a_cancelled_waiter_does_not_block_those_behind_it():

@@ -21,6 +21,20 @@ def test_messages_survive_any_split_whenever_they_are_taken(messages, steps):
     assert deframer.held == 0
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.binary(max_size=40)), st.lists(st.tuples(st.integers(0, 60), st.booleans())))
+def test_reserving_a_buffer_changes_no_message(messages, steps):
+    deframer, data, taken, fed = Deframer(40), b"".join(map(frame, messages)), [], 0
+    for size, reserve in [*steps, (len(data), False)]:
+        deframer.feed(data[fed : (fed := min(fed + size, len(data)))])
+        taken.extend(iter(deframer.take, None))
+        if reserve and deframer.announced:
+            deframer.reserve()
+        assert deframer.held == fed - sum(len(frame(message)) for message in taken)
+        assert deframer.missing > 0
+    assert taken == messages
+
+
 def test_a_long_message_is_refused_by_its_prefix_alone():
     deframer = Deframer(10)
     deframer.feed(b"\0\xff\xff\xff\xff")

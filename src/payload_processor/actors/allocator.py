@@ -1,6 +1,7 @@
 """Makes glibc give memory back to the system after a large body or a burst."""
 
 import ctypes
+import mmap
 
 import trio
 
@@ -12,17 +13,34 @@ _OWN_MAPPING_BYTES = 512 << 10
 _KEPT_FREE_BYTES = 4 << 20
 # Holes between live blocks are given back only when asked for.
 _TRIM_SECONDS = 10
+# What `move` holds twice at any moment. A whole number of pages.
+_MOVED_BYTES = 128 << 10
+
+_libc = ctypes.CDLL(None)
 
 
 async def give_memory_back() -> None:
     """Runs until cancelled. With another C library it returns at once."""
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "malloc_trim"):
+    if not hasattr(_libc, "malloc_trim"):
         return
-    libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
-    libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
+    _libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
+    _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
     # A thread with a heap of its own could not use the holes in the main one.
-    libc.mallopt(_M_ARENA_MAX, 1)
+    _libc.mallopt(_M_ARENA_MAX, 1)
     while True:
         await trio.sleep(_TRIM_SECONDS)
-        libc.malloc_trim(ctypes.c_size_t(0))
+        _libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def move(source: bytearray, target: bytearray) -> None:
+    """Append `source` to `target` and empty it. A large one gives up its pages on the way."""
+    moved = 0
+    # A smaller one is in the heap, where the next will use its pages without faults.
+    if len(source) >= _OWN_MAPPING_BYTES:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(source))
+        # Only pages that lie wholly inside it: its neighbours may share the first and the last.
+        for start in range(-address % mmap.PAGESIZE, len(source) - _MOVED_BYTES, _MOVED_BYTES):
+            target += memoryview(source)[moved : (moved := start + _MOVED_BYTES)]
+            _libc.madvise(ctypes.c_void_p(address + start), ctypes.c_size_t(_MOVED_BYTES), mmap.MADV_DONTNEED)
+    target += memoryview(source)[moved:]
+    source.clear()

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from payload_processor.extproc import events, huge_bodies
 from payload_processor.extproc.events import Chunk, Event, Headers, Mutation, Reply, Side, StreamedReply
 from payload_processor.extproc.generated import ext_proc_pb2 as wire
+from payload_processor.extproc.marks import decode_marked
 from payload_processor.extproc.proto_fields import field, field_start
 from payload_processor.formats.usage import Counts
 from payload_processor.transport.interface import GrpcError, Status
@@ -20,11 +21,6 @@ _OVERWRITE = wire.HeaderValueOption(append_action=wire.OVERWRITE_IF_EXISTS_OR_AD
 _KEEP_EMPTY = wire.HeaderValueOption(keep_empty_value=True).SerializeToString()
 _CLEAR_ROUTE_CACHE = wire.CommonResponse(clear_route_cache=True).SerializeToString()
 _pack_double = struct.Struct("<d").pack
-_BODY_TAGS = b"\x22\x2a"
-_BODY_MARK = b"the body"
-_MARKED_HEADERS = wire.HeaderMap(
-    headers=[{"key": "the headers", "raw_value": _BODY_MARK}]
-).SerializeToString()
 # Envoy ends each body with an empty chunk, and may add an empty `metadata_context` to any message.
 _EMPTY_ENDS = {
     start + b"\x02\x10\x01" + context: events.Chunk(side, b"", True)
@@ -63,23 +59,6 @@ def decode(data: bytes) -> Event:
     return _decode_whole(data)
 
 
-def _marked(tag: int, inside: int, tail: bytes) -> Event | None:
-    """The message with a mark for its content. None if the tail replaces the content or adds to it.
-
-    The first `inside` bytes of the tail belong to the chunk or the headers, and the rest to the message.
-    """
-    if tag not in b"\x12\x1a\x22\x2a" or _BODY_MARK in tail:
-        return None
-    mark = field(1, _BODY_MARK if tag in _BODY_TAGS else _MARKED_HEADERS)
-    event = _decode_whole(field(tag >> 3, mark + tail[:inside]) + tail[inside:])
-    if type(event) is Headers:
-        return event if event.headers == {"the headers": _BODY_MARK.decode()} else None
-    return event if type(event) is Chunk and event.data == _BODY_MARK else None
-
-
-_usual_marked = functools.lru_cache(maxsize=64)(_marked)
-
-
 def _decode_whole(data: bytes) -> Event:
     try:
         message = wire.ProcessingRequest.FromString(data)
@@ -101,6 +80,10 @@ def _decode_whole(data: bytes) -> Event:
         case "response_trailers":
             return events.Trailers(_RESPONSE)
     return events.Unknown()
+
+
+_marked = functools.partial(decode_marked, _decode_whole)
+_usual_marked = functools.lru_cache(maxsize=64)(_marked)
 
 
 def _usual_headers(header_map: bytes) -> dict[str, str] | None:

@@ -1,4 +1,4 @@
-"""A body of many megabytes in one message, for either codec. The codec handles all of it but the body."""
+"""A large body or chunk in one message, for either codec. The codec handles all of it but the body."""
 
 import itertools
 from collections.abc import Callable
@@ -6,27 +6,30 @@ from typing import cast
 
 from payload_processor.extproc import events
 from payload_processor.extproc.events import Event, Reply, Side
-from payload_processor.extproc.proto_fields import field, field_start
+from payload_processor.extproc.marks import decode_marked
+from payload_processor.extproc.proto_fields import field_start
 from payload_processor.transport.interface import Pieces
 
 # The tags of `request_body` and `response_body`, and of `body` inside either.
 _CHUNK_TAGS, _BODY_TAG = b"\x22\x2a", b"\x0a"
-_BODY_MARK = b"the body"
 
 
 def decode_in_place(decode: Callable[[bytes], Event], data: bytearray) -> Event:
     """What `decode` would give, with `data` itself, cut down, as a request's body."""
-    outer = _field_at(data, 0) if data[0] in _CHUNK_TAGS else None
+    outer = _field_at(data, 0) if data and data[0] in _CHUNK_TAGS else None
     inner = _field_at(data, outer[0]) if outer and data[outer[0] : outer[0] + 1] == _BODY_TAG else None
     if outer and inner and inner[1] <= outer[1] <= len(data):
-        # A mark stands in for the body. It is lost if a later field replaces the body or the whole chunk.
-        marked = field(1, _BODY_MARK) + data[inner[1] : outer[1]]
-        event = decode(field(data[0] >> 3, marked) + data[outer[1] :])
-        if type(event) is events.Chunk and event.data == _BODY_MARK and data.find(_BODY_MARK, inner[1]) < 0:
-            del data[inner[1] :], data[: inner[0]]
-            # Only an upload can use a bytearray: a response's parsers take bytes.
-            body = cast(bytes, data) if event.side is Side.REQUEST else bytes(data)
-            return events.Chunk(event.side, body, event.end)
+        start, stop = inner
+        marked = decode_marked(decode, data[0], outer[1] - stop, bytes(data[stop:]))
+        if type(marked) is events.Chunk:
+            if marked.side is Side.RESPONSE:
+                # Only an upload can use a bytearray: a response's parsers take bytes.
+                return events.Chunk(marked.side, bytes(memoryview(data)[start:stop]), marked.end)
+            # Moved, because a bytearray that has lost its front is copied whole when it next grows.
+            with memoryview(data) as view:
+                view[: stop - start] = view[start:stop]
+            del data[stop - start :]
+            return events.Chunk(marked.side, cast(bytes, data), marked.end)
     return decode(bytes(data))
 
 

@@ -5,7 +5,6 @@ bound on what a call holds and no graceful shutdown, so both are added here, one
 """
 
 import asyncio
-import contextlib
 import functools
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -66,7 +65,7 @@ async def serve(
 ) -> None:
     async def run_call(method: Method[Any, Any], stream: _Stream) -> None:
         try:
-            await method.handle(_Call(method, stream, options, allowance))
+            await method.handle(_Call(method, stream, allowance))
         except Exception as error:
             failure = serving.failure_status(error)
             raise GRPCError(grpclib.const.Status(failure.status), failure.message) from None
@@ -84,7 +83,7 @@ async def serve(
     async def serve_connection(peer: socket.socket) -> None:
         tls = options.tls() if options.tls else None
         transport, protocol = await trio_asyncio.aio_as_trio(loop.connect_accepted_socket)(
-            lambda: _Protocol(_Calls(handlers), _CONFIGURATION, _H2_CONFIGURATION),
+            lambda: _Protocol(_Calls(handlers, options.max_message_bytes), _CONFIGURATION, _H2_CONFIGURATION),
             socket.socket(fileno=peer.detach()),
             ssl=tls,
             ssl_handshake_timeout=serving.HANDSHAKE_SECONDS if tls else None,
@@ -157,11 +156,12 @@ class _Bytes(CodecBase):
 class _Calls(grpclib.protocol.AbstractHandler):
     """One connection's calls. grpclib tells it when one opens or is reset, and when the connection ends."""
 
-    def __init__(self, handlers: dict[str, grpclib.const.Handler]) -> None:
+    def __init__(self, handlers: dict[str, grpclib.const.Handler], max_message_bytes: int) -> None:
         self.lifetime = trio.CancelScope()
         self.refusing = False
         self.last_stream_id = 0
         self._handlers = handlers
+        self._limit = max_message_bytes
         self._dispatch = _DispatchServerEvents()
         self._unheard = asyncio.Event()
         self._tasks: dict[grpclib.protocol.Stream, asyncio.Task[None]] = {}
@@ -182,6 +182,8 @@ class _Calls(grpclib.protocol.AbstractHandler):
             # Not left to `request_handler`, which never starts if the reset comes with the headers.
             del self._tasks[stream]
             release_stream()
+            # A call that failed stays in a cycle until the garbage collector runs.
+            cast(_Inbox, stream.buffer).deframer.discard()
 
         self.last_stream_id = stream.id or 0
         headers = [header for header in headers if header[0] in _NEEDED_HEADERS]
@@ -193,7 +195,7 @@ class _Calls(grpclib.protocol.AbstractHandler):
             )
         )
         self._tasks[stream].add_done_callback(finished)
-        stream.buffer = cast(grpclib.protocol.Buffer, _Inbox(self._tasks[stream].cancel))
+        stream.buffer = cast(grpclib.protocol.Buffer, _Inbox(self._tasks[stream].cancel, self._limit))
 
     def cancel(self, stream: grpclib.protocol.Stream) -> None:
         self._tasks[stream].cancel()
@@ -211,19 +213,21 @@ class _Calls(grpclib.protocol.AbstractHandler):
 class _Inbox:
     """In place of grpclib's buffer, which keeps each frame of a message and then joins them in a copy."""
 
-    __slots__ = ("cancel_call", "data", "ended", "reader", "wanted")
+    __slots__ = ("cancel_call", "deframer", "ended", "reader", "wanted")
 
-    def __init__(self, cancel_call: Callable[[], object]) -> None:
+    def __init__(self, cancel_call: Callable[[], object], max_message_bytes: int) -> None:
         self.cancel_call = cancel_call
-        self.data = bytearray()
+        self.deframer = framing.Deframer(max_message_bytes)
         self.ended = False
         self.reader = Sleeper()
+        # The reader is woken after this many more bytes.
         self.wanted = 0
 
     def add(self, data: bytes, ack_size: int) -> None:
-        self.data += data
+        self.deframer.feed(data)
+        self.wanted -= len(data)
         # Padding uses up the window without bringing the message nearer, so the reader must reopen it.
-        if len(self.data) >= self.wanted or ack_size > len(data):
+        if self.wanted <= 0 or ack_size > len(data):
             self.reader.wake()
 
     def eof(self) -> None:
@@ -235,46 +239,40 @@ class _Inbox:
 
 
 class _Call(Call[Any, Any]):
-    __slots__ = ("_allowance", "_in_hand", "_inbox", "_limit", "_method", "_stream", "_unpaused", "_wire")
+    __slots__ = ("_allowance", "_in_hand", "_inbox", "_method", "_stream", "_unpaused", "_wire")
 
-    def __init__(
-        self, method: Method[Any, Any], stream: _Stream, options: ServerOptions, allowance: flow.Allowance
-    ) -> None:
+    def __init__(self, method: Method[Any, Any], stream: _Stream, allowance: flow.Allowance) -> None:
         self._method = method
         self._stream, self._wire = stream, stream._stream
         self._inbox = cast(_Inbox, self._wire.buffer)
-        self._limit = options.max_message_bytes
         self._allowance = allowance
         # The size of the last message received, and the bytes written since others last had a turn.
         self._in_hand = self._unpaused = 0
 
     async def receive(self) -> Any:
         """Nothing leaves the inbox until a whole message does, so being cancelled loses nothing."""
-        inbox = self._inbox
-        if not await self._fill(framing.PREFIX_BYTES):
-            if inbox.data:
-                raise framing.truncated()
-            return None
-        length = framing.message_length(inbox.data, self._limit)
-        end = framing.PREFIX_BYTES + length
-        async with self._allowance.share(length) if length > flow.SMALL_MESSAGE else contextlib.nullcontext():
-            if not await self._fill(end):
-                raise framing.truncated()
-        message, inbox.data = inbox.data, inbox.data[end:]
-        del message[end:], message[: framing.PREFIX_BYTES]
-        self._in_hand = length
-        if length >= flow.HUGE_MESSAGE and self._method.decode_in_place:
-            return self._method.decode_in_place(message)
-        return self._method.decode(bytes(message))
+        inbox, deframer = self._inbox, self._inbox.deframer
+        while (message := deframer.take()) is None:
+            if inbox.ended:
+                if deframer.held:
+                    raise framing.truncated()
+                return None
+            if deframer.announced > flow.SMALL_MESSAGE:
+                async with self._allowance.share(deframer.announced):
+                    deframer.reserve()
+                    await self._fill()
+            else:
+                await self._fill()
+        self._in_hand = len(message)
+        return self._method.read(message)
 
-    async def _fill(self, size: int) -> bool:
-        """Wait until the inbox has `size` bytes. False if the peer has sent its last before that."""
+    async def _fill(self) -> None:
+        """Wait until the deframer has what it is missing, or the peer has sent its last."""
         inbox = self._inbox
-        while len(inbox.data) < size and not inbox.ended:
-            inbox.wanted = min(size, len(inbox.data) + _MOST_WANTED)
-            self._open_window(inbox.wanted - len(inbox.data))
+        while (missing := inbox.deframer.missing) > 0 and not inbox.ended:
+            inbox.wanted = min(missing, _MOST_WANTED)
+            self._open_window(inbox.wanted)
             await inbox.reader.sleep()
-        return len(inbox.data) >= size
 
     def _open_window(self, missing: int) -> None:
         """Let the peer send the missing bytes in one round trip, and no more than a window beyond them."""

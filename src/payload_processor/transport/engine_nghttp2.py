@@ -362,7 +362,7 @@ class _Call(Call[Any, Any]):
         if self._deframer is None or (message := self._deframer.take()) is None:
             return None
         self._in_hand = len(message)
-        return self._method.decode(message)
+        return self._method.read(message)
 
     async def receive(self) -> Any:
         while not self._ready:
@@ -376,16 +376,13 @@ class _Call(Call[Any, Any]):
                     await self._await_rest()
             elif (message := deframer.take()) is not None:
                 self._in_hand = len(message)
-                return self._method.decode(message)
+                return self._method.read(message)
             elif not deframer.held:
                 self._deframer, self._in_hand = None, 0
             elif self._half_closed:
                 raise framing.truncated()
             elif deframer.announced > flow.SMALL_MESSAGE:
                 await self._await_large_message(deframer)
-                self._in_hand, in_place = deframer.announced, self._method.decode_in_place
-                if in_place and deframer.announced >= flow.HUGE_MESSAGE and deframer.missing <= 0:
-                    return in_place(deframer.take_buffer())
             else:
                 await self._await_rest()
         return self._method.decode(self._ready.pop(0))
@@ -402,6 +399,7 @@ class _Call(Call[Any, Any]):
     async def _await_large_message(self, deframer: Deframer) -> None:
         async with self._connection.allowance.share(deframer.announced):
             if deframer.missing > 0 and not self._half_closed:
+                deframer.reserve()
                 self._lend_window(deframer.missing)
                 await self._await_rest()
 

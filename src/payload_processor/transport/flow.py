@@ -17,7 +17,7 @@ STREAM_WINDOW = 16 << 10
 CONNECTION_WINDOW = (1 << 31) - 1
 # Longer messages need a share of the allowance.
 SMALL_MESSAGE = STREAM_WINDOW
-# From this size on, a message is worth handling without a copy.
+# Envoy streams a body in messages of up to this size, so a longer one is a whole body.
 HUGE_MESSAGE = 1 << 20
 # Envoy opens another connection when one is full.
 MAX_CALLS_PER_CONNECTION = 4096

@@ -20,16 +20,6 @@ def frame_pieces(message: Pieces) -> Iterator[bytes | bytearray | memoryview]:
     yield from message.parts
 
 
-def message_length(data: bytes | bytearray, limit: int) -> int:
-    """The length that a prefix announces. Raises GrpcError if we will not take the message."""
-    compressed, length = _PREFIX.unpack_from(data)
-    if compressed:
-        raise GrpcError(Status.UNIMPLEMENTED, "compressed messages are not supported")
-    if length > limit:
-        raise GrpcError(Status.RESOURCE_EXHAUSTED, f"received message larger than max ({length} vs. {limit})")
-    return length  # type: ignore[no-any-return]
-
-
 def truncated() -> GrpcError:
     return GrpcError(Status.INTERNAL, "the stream ended inside a message")
 
@@ -37,24 +27,29 @@ def truncated() -> GrpcError:
 class Deframer:
     """Cuts bytes, however they are split, into messages. Work is linear in the bytes fed."""
 
-    __slots__ = ("_buffer", "_limit", "announced")
+    __slots__ = ("_buffer", "_filled", "_limit", "_reserved", "announced")
 
     def __init__(self, max_message_bytes: int) -> None:
         self._limit = max_message_bytes
         self._buffer: bytes | bytearray = b""
+        # A message that comes before the buffer's bytes, and how much of it is in.
+        self._reserved: bytearray | None = None
+        self._filled = 0
         # After `take` gave None: the length of the incomplete message, or 0 if its prefix is not in yet.
         self.announced = 0
 
     @property
     def held(self) -> int:
-        return len(self._buffer)
+        return len(self._buffer) + (0 if self._reserved is None else PREFIX_BYTES + self._filled)
 
     @property
     def missing(self) -> int:
         """How many more bytes `take` needs, going by what it last saw."""
-        return PREFIX_BYTES + self.announced - len(self._buffer)
+        return PREFIX_BYTES + self.announced - self.held
 
     def feed(self, data: bytes) -> None:
+        if self._reserved is not None:
+            data = self._fill(self._reserved, data)
         buffer = self._buffer
         if not buffer:
             # Most often this is one whole message, which then needs no buffer of its own.
@@ -65,23 +60,44 @@ class Deframer:
         else:
             self._buffer += data
 
-    def take_buffer(self) -> bytearray:
-        """The message that `take` announced, now complete, in the very buffer that collected it."""
-        message, end = self._buffer, PREFIX_BYTES + self.announced
-        assert isinstance(message, bytearray)
-        self._buffer, self.announced = bytes(message[end:]), 0
-        del message[end:], message[:PREFIX_BYTES]
-        return message
+    def reserve(self) -> None:
+        """Collect the announced message in a buffer of its final size, which `take` gives without a copy.
 
-    def take(self) -> bytes | None:
-        """The next message, or None if it is not complete yet."""
+        One that grew would be copied as it did, and leave holes in the heap.
+        """
+        if self.announced and self._reserved is None:
+            arrived, self._buffer = self._buffer[PREFIX_BYTES:], b""
+            self._reserved = bytearray(self.announced)
+            self.feed(bytes(arrived))
+
+    def discard(self) -> None:
+        self._buffer, self._reserved, self._filled, self.announced = b"", None, 0, 0
+
+    def _fill(self, reserved: bytearray, data: bytes) -> bytes:
+        """Gives back the bytes that come after the message."""
+        start, room = self._filled, len(reserved) - self._filled
+        self._filled += min(len(data), room)
+        # Assigning to the bytearray itself would copy the bytes twice.
+        memoryview(reserved)[start : self._filled] = data[:room]
+        return data[room:]
+
+    def take(self) -> bytes | bytearray | None:
+        """The next message, or None if it is not complete yet. It is a bytearray if it was reserved."""
+        if (reserved := self._reserved) is not None:
+            if self._filled < len(reserved):
+                return None
+            self._reserved, self._filled, self.announced = None, 0, 0
+            return reserved
         buffer = self._buffer
         held = len(buffer)
         if held < PREFIX_BYTES:
             return None
         compressed, length = _PREFIX.unpack_from(buffer)
-        if compressed or length > self._limit:
-            message_length(buffer, self._limit)
+        if compressed:
+            raise GrpcError(Status.UNIMPLEMENTED, "compressed messages are not supported")
+        if length > self._limit:
+            cause = f"received message larger than max ({length} vs. {self._limit})"
+            raise GrpcError(Status.RESOURCE_EXHAUSTED, cause)
         end = PREFIX_BYTES + length
         if held < end:
             self.announced = length

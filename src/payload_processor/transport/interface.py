@@ -77,13 +77,19 @@ class Method(Generic[In, Out]):
     decode: Callable[[bytes], In]
     encode: Callable[[Out], bytes]
     handle: Callable[[Call[In, Out]], Awaitable[None]]
-    # Optional, so that a message of many megabytes is never copied.
+    # Optional, so that a large message is never copied.
     # The first may change and keep its argument. The second gives None for a message that `encode` suits.
     decode_in_place: Callable[[bytearray], In] | None = None
     encode_in_pieces: Callable[[Out], Pieces | None] | None = None
     # The handler returns without waiting once `receive` gives None. A reset may then be told in that way,
     # which costs far less than cancelling.
     ends_with_input: bool = False
+
+    def read(self, message: bytes | bytearray) -> In:
+        """Decode what a deframer gave."""
+        if isinstance(message, bytes):
+            return self.decode(message)
+        return self.decode_in_place(message) if self.decode_in_place else self.decode(bytes(message))
 
 
 @attrs.frozen(kw_only=True)
