@@ -5,6 +5,8 @@ bound on what a call holds and no graceful shutdown, so both are added here, one
 """
 
 import asyncio
+import asyncio.selector_events
+import asyncio.sslproto
 import functools
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +38,11 @@ _Stream = grpclib.server.Stream[bytes, bytes]
 
 # From Python 3.12 `current_task` is written in C, and finds trio-asyncio's loop only if it is given it.
 vars(grpclib.utils)["_current_task"] = lambda: asyncio.current_task(asyncio.get_running_loop())
+
+# Each read is copied five times before a call has it, so asyncio's 256 KiB would add a megabyte to an upload.
+_READ_BYTES = 96 << 10
+vars(asyncio.sslproto)["SSLProtocol"].max_size = _READ_BYTES
+vars(asyncio.selector_events)["_SelectorTransport"].max_size = _READ_BYTES
 
 # grpclib accepts no smaller window than HTTP/2's default, and h2 drops a connection whose peer used that
 # before it heard of a smaller one. So they go on believing in it, and only the peer is told ours.

@@ -38,6 +38,9 @@ _CALL_BACKLOG = 256 << 10
 # or while any is, once the whole connection has this much.
 _CONNECTION_BACKLOG = 4 << 20
 _WRITE_BYTES = 256 << 10
+# A call that has queued more lets the writer run, as a write is copied three times on its way to the socket.
+_TURN_BYTES = 96 << 10
+_PIECE_BYTES = 64 << 10
 # A window cannot pass 2 GiB. A call that was lent this much goes on with the usual window alone.
 _MOST_LENT = 1 << 30
 # Each whole message that a call keeps is an object, which for a tiny one costs many times its bytes.
@@ -439,7 +442,7 @@ class _Call(Call[Any, Any]):
     async def send_small(self, messages: Sequence[Any]) -> None:
         connection = self._connection
         session = connection.session
-        if session.queued_body_size() > _CALL_BACKLOG:
+        if session.queued_body_size() > _TURN_BYTES:
             await self._await_room()
         if self._abandoned:
             self.abandon()
@@ -460,14 +463,16 @@ class _Call(Call[Any, Any]):
         """The session copies what it is given, so it gets a little at a time."""
         for piece in framing.frame_pieces(pieces):
             view = memoryview(piece)
-            for start in range(0, len(view), _WRITE_BYTES):
+            for start in range(0, len(view), _PIECE_BYTES):
                 await self._await_room()
                 if self._abandoned:
                     return
-                self._connection.session.send_data(self._id, bytes(view[start : start + _WRITE_BYTES]))
+                self._connection.session.send_data(self._id, bytes(view[start : start + _PIECE_BYTES]))
                 self._connection.writer.wake()
 
     async def _await_room(self) -> None:
+        if self._connection.session.queued_body_size(self._id) > _TURN_BYTES:
+            await trio.lowlevel.checkpoint()
         self._waiting = True
         try:
             while not self._abandoned and self.over_backlog():

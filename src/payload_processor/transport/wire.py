@@ -21,21 +21,25 @@ class Wire:
         self._socket = peer
         # What the socket has not taken yet. While there is any, `flush` must come before another `write`.
         self.unsent: bytes | memoryview = b""
+        # In this turn. After a full read, more is likely to be waiting.
+        self._full_reads = 0
 
     async def receive(self) -> list[bytes]:
-        """Wait for bytes, and return them in pieces. Raises ConnectionError once the peer has closed."""
-        await trio.lowlevel.wait_readable(self._socket)
-        pieces: list[bytes] = []
+        """Wait for bytes, and return them in pieces. Raises ConnectionError once the peer has closed.
+
+        One read at a time, so that each is passed on before the next takes memory.
+        """
+        if not self._full_reads:
+            await trio.lowlevel.wait_readable(self._socket)
         try:
-            while piece := self._socket.recv(_READ_BYTES):
-                pieces.append(piece)
-                if len(piece) < _READ_BYTES or len(pieces) == _READS_PER_TURN:
-                    break
+            piece = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
-            return pieces
-        if not pieces:
+            self._full_reads = 0
+            return []
+        if not piece:
             raise ConnectionResetError
-        return pieces
+        self._full_reads = (self._full_reads + 1) % _READS_PER_TURN if len(piece) == _READ_BYTES else 0
+        return [piece]
 
     def write(self, data: bytes) -> None:
         self._send(data)
