@@ -75,3 +75,14 @@ async def test_the_guard_removes_identity_and_keys_with_or_without_a_body(body, 
         "x-other",
         *(() if strip else routing),
     }
+
+
+@pytest.mark.parametrize(
+    ("ending", "fault"),
+    [(b"", b"over 8192 characters"), (b"\\u0085", b"control characters"), (b"\xff", b"not UTF-8")],
+)
+async def test_a_huge_field_is_refused_for_what_is_wrong_at_its_very_end(ending, fault):
+    async with open_processor(FIELD) as processor:
+        exchange = await processor.request(b'{"f":"%b%b"}' % ("wörd 😀".encode() * 50_000, ending))
+    assert exchange.response.status == 400
+    assert fault in exchange.response.body

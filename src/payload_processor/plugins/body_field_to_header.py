@@ -1,11 +1,17 @@
 """`body-field-to-header`: copies a top-level body field into a header, where routes and auth can see it."""
 
+import contextlib
+
 import attrs
 
+from payload_processor.formats.neutral.strings import LongString
 from payload_processor.formats.records import matching
-from payload_processor.pipeline.headers import HEADER_NAME
+from payload_processor.pipeline.headers import HEADER_NAME, MAX_VALUE_CHARACTERS, is_header_text
 from payload_processor.plugin_api import Body, Context, Request, RequestPlugin
 from payload_processor.telemetry import metrics
+
+# A longer string is too long for a header, even if every character is a pair of escapes.
+_LONGEST_BYTES = MAX_VALUE_CHARACTERS * len(r"\ud83d\ude00") + len('""')
 
 _NOT_FOUND = metrics.counter("ipp_body_field_not_found_total", "Bodies without the field.", "field")
 _EMPTY = metrics.counter(
@@ -13,8 +19,23 @@ _EMPTY = metrics.counter(
 )
 
 
+def _abridged(inside: memoryview) -> str:
+    """A short text that a header refuses for the same reason: control characters, or else its length."""
+    faulty = ""
+    for part in LongString([inside]).texts("strict"):
+        faulty = faulty or ("" if is_header_text(part) else part)
+    return faulty.ljust(MAX_VALUE_CHARACTERS + 1)
+
+
 def field_text(body: Body, name: str) -> str:
-    """A string as it is, a number or a boolean as JSON writes it, and "" for anything else."""
+    """A string as it is, a number or a boolean as JSON writes it, and "" for anything else.
+
+    A string that no header could hold may be abridged.
+    """
+    if (raw := body.raw(name)) and len(raw) > _LONGEST_BYTES and (view := memoryview(raw))[0] == ord('"'):
+        # If it is not UTF-8, `scalar` says so.
+        with contextlib.suppress(ValueError):
+            return _abridged(view[1:-1])
     value = body.scalar(name)
     if isinstance(value, str):
         return value
