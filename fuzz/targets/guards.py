@@ -1,5 +1,6 @@
 """The guards' search for the texts of a request or a reply, and their replacement."""
 
+import codecs
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,14 +8,24 @@ import trio
 
 from fuzz import samples
 from fuzz.target import Target, compact, exact_json, options_of
+from payload_processor.formats.neutral.strings import escaped
 from payload_processor.plugins.nemo.document import Allowance, Document, NotReplaceable
 from payload_processor.plugins.nemo.json_strings import Scanner
 
 
 async def _read(body: bytes, reply: bool) -> Document:
-    document = Document(body, Scanner(reply=reply), Allowance(1 << 30))
+    document = Document([body], Scanner(reply=reply), Allowance(1 << 30))
     await document.read()
     return document
+
+
+def _texts(document: Document) -> list[str]:
+    return ["".join(text) for text in document.texts()]
+
+
+async def _replaced(document: Document, changes: dict[str, str]) -> bytes:
+    new = [[escaped(changes[text])] if text in changes else None for text in _texts(document)]
+    return b"".join(await document.replaced(iter(new)))
 
 
 def _shape(value: Any) -> Any:
@@ -43,19 +54,20 @@ def _prompts(body: bytes) -> Iterator[str]:
 
 async def _check(body: bytes, reply: bool) -> None:
     document, parsed = await _read(body, reply), _parsed(body)
-    texts = list(document.texts())
-    assert document.replaced({}) is None and exact_json(compact(texts)) == texts
+    texts = _texts(document)
+    assert exact_json(compact(texts)) == texts
+    assert await _replaced(document, {}) == body.removeprefix(codecs.BOM_UTF8)
     if parsed is not None and body.startswith(b"{") and not reply:
         # A text that is itself JSON with escapes is checked string by string.
         assert all(text in texts or "\\u" in text for text in _prompts(body))
     changes = {text: f'masked "text" {number}' for number, text in enumerate(texts)}
     try:
-        masked = document.replaced(changes)
+        masked = await _replaced(document, changes)
     except NotReplaceable:
         return
-    if masked is not None:
+    if changes:
         assert _shape(_parsed(masked)) == _shape(parsed)
-        left = set((await _read(masked, reply)).texts())
+        left = set(_texts(await _read(masked, reply)))
         assert not left & set(texts) - set(changes.values()), left
 
 

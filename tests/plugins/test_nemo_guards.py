@@ -2,6 +2,7 @@ import base64
 import codecs
 import gzip
 import json
+import tracemalloc
 
 import httpx
 import pytest
@@ -11,12 +12,15 @@ from payload_processor.demo.manifests import chain
 from payload_processor.demo.providers.wire import Reply, data_event, json_reply, named_event
 from payload_processor.extproc.events import Chunk, Side
 from payload_processor.pipeline.assembly import assemble
+from payload_processor.pipeline.body import read_request_body
 from payload_processor.pipeline.config import read_config
+from payload_processor.pipeline.limits import Budget, Holding, Limits
 from payload_processor.plugin_api import Body, Context, Headers, Request
-from payload_processor.plugins.nemo.guard import split_like
+from payload_processor.plugins.nemo.request_guard import NemoRequestGuard
 from payload_processor.plugins.registry import find_plugin
 from payload_processor.telemetry.logs import Logger
 from payload_processor.testing import open_processor
+from tests.support.guarded_bodies import SHAPES, guarded_request
 from tests.support.services import NOWHERE, Guardrails, InProcess
 
 CHAT = "/v1/chat/completions"
@@ -245,9 +249,104 @@ async def test_other_traffic_is_not_sent_to_nemo(nemo):
     assert not nemo.received
 
 
-def test_a_mask_that_swallows_a_line_break_is_placed_only_if_that_is_unambiguous():
-    assert split_like(["a", "b\nc", "d"], "a\nX\nd") == ["a", "X", "d"]
-    assert split_like(["a", "b\nc", "d"], "Y\nX\nd") is None
+async def test_a_mask_that_swallows_a_line_break_is_placed_only_if_that_is_unambiguous(nemo):
+    nemo.scripts += [json_reply({"status": "modified", "content": new}) for new in ("a\nX\nd", "Y\nX\nd")]
+    async with serving(nemo) as processor:
+        placed, refused = [await processor.request({"prompt": ["a", "b\nc", "d"]}) for _ in range(2)]
+    assert placed.request.json() == {"prompt": ["a", "X", "d"]}
+    assert refused.response.status == 403
+
+
+async def test_a_repeated_text_is_sent_once_and_masked_everywhere(nemo):
+    body = {"prompt": ["TEXT", " ", "b", "TEXT"], "arguments": '["b", "TEXT"]'}
+    async with serving(nemo) as processor:
+        exchange = await processor.request(saying(body, "al@b.org"))
+    assert nemo.received[0].json()["messages"][0]["content"] == "al@b.org\nb"
+    assert exchange.request.body == saying(body, "<EMAIL>")
+
+
+@pytest.mark.parametrize("ascii_only", [True, False])
+@pytest.mark.parametrize("nested", [True, False])
+async def test_a_long_text_is_sent_and_masked_whole_wherever_it_is_cut(nemo, nested, ascii_only):
+    def body(text):
+        return {"arguments": json.dumps(["a", text, "b"], ensure_ascii=False)} if nested else {"prompt": text}
+
+    text = '😀é\\"\nxyz' * 30_000
+    sent = json.dumps(body(f"{text} al@b.org"), ensure_ascii=ascii_only).encode()
+    async with serving(nemo) as processor:
+        exchange = await processor.request(sent)
+    (call,) = nemo.received
+    assert f"{text} al@b.org" in call.json()["messages"][0]["content"]
+    assert call.headers["content-length"] == str(len(call.body))
+    assert exchange.request.json() == body(f"{text} <EMAIL>")
+
+
+async def test_a_long_text_file_is_sent_decoded_and_half_an_emoji_as_a_question_mark(nemo):
+    text = "Tromsø 😀\n" * 9000
+    url = "data:text/plain;base64," + base64.encodebytes(text.encode()).decode()
+    async with serving(nemo) as processor:
+        await processor.request(json.dumps({"prompt": text + "\ud83d", "file_data": url}))
+    assert nemo.received[0].json()["messages"][0]["content"] == f"{text}?\n{text}"
+
+
+@pytest.mark.parametrize(
+    ("reply", "result"),
+    [
+        (b'{"content": "LONG", "status": "modified"}', "LONG"),
+        (b'{"log": {"content": "LONG"}, "status": "modified", "content": "new"}', "new"),
+        (b'{"log": {"content": ""}, "status": "modified", "content": "LONG", "rail": "r"}', "LONG"),
+        (b'{"status": "passed", "content": "LONG"}', "old"),
+        (b'{"status": "passed", "content": "LONG', 503),
+        (b'{"status": "passed", "content": "LONG\\x"}', 503),
+        (b'{"status": "passed", "content": "LONG\xff"}', 503),
+    ],
+)
+async def test_a_long_reply_is_read_as_strictly_as_a_short_one(nemo, reply, result):
+    long = "wörd " * 20_000
+    nemo.scripts.append(Reply(body=reply.replace(b"LONG", long.encode())))
+    async with serving(nemo) as processor:
+        exchange = await processor.request({"prompt": "old"})
+    outcome = exchange.response.status if exchange.refused else exchange.request.json()["prompt"]
+    assert outcome == (long if result == "LONG" else result)
+
+
+class Replaying(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
+    """Gives its first answer again and again, and then holds no more of a call than a socket would."""
+
+    answer = None
+
+    async def handle_async_request(self, request):
+        if self.answer is None:
+            self.answer = await (await InProcess(Guardrails()).handle_async_request(request)).aread()
+        async for _ in request.stream:
+            pass
+        return httpx.Response(200, stream=self)
+
+    async def __aiter__(self):
+        for at in range(0, len(self.answer), 1 << 16):
+            yield self.answer[at : at + (1 << 16)]
+
+
+@pytest.mark.parametrize("verdict", ["passed", "modified"])
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_a_large_request_is_checked_in_little_more_than_its_own_size(shape, verdict):
+    data, headers, path = guarded_request(shape, 1_000_000, verdict, "m")
+    guard = NemoRequestGuard(NemoRequestGuard.Parameters(NOWHERE), Context(outside=Replaying()))
+
+    async def changes_it():
+        request = Request(Headers({":path": path, **headers}), Snapshot(), Logger())
+        body = read_request_body(data, request.headers, True, Limits(), Holding(Budget(Limits())))
+        request.body = body
+        await guard.on_request(request)
+        return request.body is not body or body.edited
+
+    await changes_it()
+    tracemalloc.start()
+    try:
+        assert await changes_it() == (verdict == "modified")
+        assert tracemalloc.get_traced_memory()[1] < 1.2 * len(data)
+    finally:
+        tracemalloc.stop()
 
 
 async def test_offline_neither_a_guard_nor_metering_makes_a_call(nemo):

@@ -37,7 +37,7 @@ class InProcess(httpx.AsyncBaseTransport):
             method=request.method,
             path=request.url.raw_path.decode(),
             headers=dict(request.headers),
-            body=request.content,
+            body=await request.aread(),
         )
         self.received.append(received)
         await trio.sleep(self.latency(received))

@@ -11,7 +11,7 @@ import functools
 import ipaddress
 import ssl
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 import attrs
@@ -63,6 +63,22 @@ class Answer:
     retry_after: str
 
 
+@attrs.frozen
+class Streamed:
+    """A request's body that is made as it is sent. It must start again each time that it is iterated."""
+
+    stream: "httpx.AsyncByteStream"
+    size: int
+
+
+class Sink(Protocol):
+    """Takes a reply's body as it arrives, decompressed. A `bytearray` is one."""
+
+    def clear(self) -> None: ...
+
+    def extend(self, data: bytes, /) -> None: ...
+
+
 def proxy_for(url: str, environment: Mapping[str, str]) -> str | None:
     """From HTTP_PROXY, HTTPS_PROXY and NO_PROXY, as Go reads them. Loopback is never proxied."""
 
@@ -108,21 +124,31 @@ class OutsideService:
 
     async def get(self, suffix: str) -> Answer:
         """`suffix` follows the service's URL, and is already escaped. Raises CallFailed."""
-        return await self._call("GET", suffix, None, {}, MAX_REPLY_BYTES)
+        return await self._call("GET", suffix, None, {}, MAX_REPLY_BYTES, None)
 
     async def post(
         self,
-        body: bytes,
+        body: bytes | Streamed,
         suffix: str = "",
         *,
         content_type: str = "application/json",
         limit: int = MAX_REPLY_BYTES,
+        into: Sink | None = None,
     ) -> Answer:
-        """Raises CallFailed. The service may get the request twice, if a kept connection breaks."""
-        return await self._call("POST", suffix, body, {"content-type": content_type}, limit)
+        """Raises CallFailed. The service may get the request twice, if a kept connection breaks.
+
+        With `into`, the reply's body goes there and not into the answer.
+        """
+        return await self._call("POST", suffix, body, {"content-type": content_type}, limit, into)
 
     async def _call(
-        self, method: str, suffix: str, body: bytes | None, headers: dict[str, str], limit: int
+        self,
+        method: str,
+        suffix: str,
+        body: bytes | Streamed | None,
+        headers: dict[str, str],
+        limit: int,
+        into: Sink | None,
     ) -> Answer:
         import httpx
 
@@ -130,9 +156,8 @@ class OutsideService:
         try:
             with trio.move_on_after(self._timeout):
                 try:
-                    url = self._url + suffix
-                    request = httpx.Request(method, url, headers=self._headers | headers, content=body)
-                    answer = await self._send(request, limit)
+                    request = _request(method, self._url + suffix, self._headers | headers, body)
+                    answer = await self._send(request, limit, into)
                 except (httpx.ConnectError, httpx.ProxyError):
                     raise CallFailed("unreachable", "could not connect") from None
                 except (httpx.TransportError, httpx.InvalidURL, OSError):
@@ -146,26 +171,27 @@ class OutsideService:
         finally:
             _CALLS.labels(self._context.name, result).inc()
 
-    async def _send(self, request: "httpx.Request", limit: int) -> Answer:
+    async def _send(self, request: "httpx.Request", limit: int, into: Sink | None) -> Answer:
         import httpx
 
         if kept := self._borrow():
             # The service may have closed it just as we wrote.
             with contextlib.suppress(httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
-                return await self._exchange(kept, request, limit)
-        return await self._exchange(self._new_connection(), request, limit)
+                return await self._exchange(kept, request, limit, into)
+        return await self._exchange(self._new_connection(), request, limit, into)
 
     async def _exchange(
-        self, connection: "httpx.AsyncBaseTransport", request: "httpx.Request", limit: int
+        self, connection: "httpx.AsyncBaseTransport", request: "httpx.Request", limit: int, into: Sink | None
     ) -> Answer:
+        body = bytearray()
         try:
             async with contextlib.aclosing(await connection.handle_async_request(request)) as response:
-                body = await _read(response, limit)
+                await _read(response, limit, body if into is None else into)
         except BaseException:
             await _close(connection)
             raise
         await self._release(connection)
-        return Answer(response.status_code, body, response.headers.get("retry-after", ""))
+        return Answer(response.status_code, bytes(body), response.headers.get("retry-after", ""))
 
     def _borrow(self) -> "httpx.AsyncBaseTransport | None":
         try:
@@ -197,16 +223,30 @@ class OutsideService:
         return ssl.create_default_context(cafile=self._context.environment.get("SSL_CERT_FILE") or None)
 
 
+def _request(
+    method: str, url: str, headers: dict[str, str], body: bytes | Streamed | None
+) -> "httpx.Request":
+    import httpx
+
+    if not isinstance(body, Streamed):
+        return httpx.Request(method, url, headers=headers, content=body)
+    # httpx adds no headers to a request with a stream, so they come from one without.
+    head = httpx.Request(method, url, headers=headers | {"content-length": str(body.size)})
+    return httpx.Request(method, url, headers=head.headers, stream=body.stream)
+
+
 async def _close(connection: "httpx.AsyncBaseTransport") -> None:
     with trio.move_on_after(1, shield=True):
         await connection.aclose()
 
 
-async def _read(response: "httpx.Response", limit: int) -> bytes:
+async def _read(response: "httpx.Response", limit: int, into: Sink) -> None:
     import httpx
 
     decoder = decoder_for(response.headers.get("content-encoding", ""))
-    body, received = bytearray(), 0
+    size = received = 0
+    # An earlier try may have broken off.
+    into.clear()
     too_large = CallFailed("too-large", f"the reply is larger than {limit} bytes")
     undecodable = CallFailed("undecodable", "the reply could not be decompressed")
     if decoder is None:
@@ -218,13 +258,13 @@ async def _read(response: "httpx.Response", limit: int) -> bytes:
             async for chunk in chunks:
                 received += len(chunk)
                 for piece in decoder.feed(chunk):
-                    body += piece
-                    if len(body) > limit:
+                    size += len(piece)
+                    if size > limit:
                         raise too_large
+                    into.extend(piece)
                 if received > limit:
                     raise too_large
     except CorruptData:
         raise undecodable from None
     if received and not decoder.complete:
         raise undecodable
-    return bytes(body)

@@ -1,26 +1,43 @@
-"""The texts of one body (JSON, a stream of events, or plain text), and that body with some replaced."""
+"""The texts of one body (JSON, a stream of events, or plain text), and that body with some replaced.
 
+A text is kept as a row of a table that says where its bytes are, and is decoded each time that it is read.
+One that is itself JSON, whose escapes would hide words from a rail, stands for the rows of its own strings.
+"""
+
+import binascii
+import bisect
 import codecs
+import itertools
 import re
+import sys
 from array import array
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-import msgspec
 import trio
 
 from payload_processor.formats.json_object import Bytes
-from payload_processor.plugins.nemo.json_strings import Found, Frame, Scanner, is_json
+from payload_processor.formats.neutral.pieces import Buffer
+from payload_processor.formats.neutral.strings import decoded, escaped
+from payload_processor.plugins.nemo.json_strings import Found, Scanner, is_json
+from payload_processor.plugins.nemo.message import Changes
+from payload_processor.plugins.nemo.texts import Breath, Cursor, Text, unescape, unescaped, unpacked
 
-# Each costs a few hundred bytes, however short it is.
+# Each costs time and memory, however short it is. `Message` numbers them in two bytes.
 MAX_TEXTS = 50_000
 # JSON inside a string inside JSON, and so on. Deeper than this it is checked as it is written.
 _MAX_NESTING = 3
-_BREATH_LINES = 64
+# A string up to this size is decoded in one go.
+_SHORT_BYTES = 8 << 10
 _LINE = re.compile(rb"(data: ?)?([^\r\n]*+)(?:\r\n|\r|\n|\Z)")
 _OPENS_EVENTS = re.compile(rb"\s*+(?:data|event|id|retry)?:")
-_OPENS_JSON = re.compile(r"\s*+[\[{]")
 # Under these keys a stream's strings are fragments, to be joined with those of other events.
 _FRAGMENT_KEYS = frozenset({"candidates", "choices", "delta"})
+# What is known of a row, as bits: how its bytes are read, and what is done with its text.
+_ESCAPED, _BASE64, _FIXED, _MAY_BE_JSON, _IS_JSON = 1, 2, 4, 8, 16
+
+# Gives the bytes between two offsets.
+_Read = Callable[[int, int], Iterable[Bytes]]
+_Edit = tuple[int, int, Iterable[Bytes]]
 
 
 class TooMuchText(Exception):
@@ -50,76 +67,134 @@ class Allowance:
 
 
 class _Passage:
-    """One text, which a stream spreads over many strings."""
+    """One text of a stream, which may be spread over many strings."""
 
-    __slots__ = ("arguments", "fragments", "inner", "offsets", "replaceable")
+    __slots__ = ("arguments", "offsets", "row", "utf8")
 
-    def __init__(self, arguments: bool) -> None:
-        self.arguments = arguments
-        self.fragments: list[str] = []
+    def __init__(self, row: int, arguments: bool) -> None:
+        self.row, self.arguments = row, arguments
+        self.utf8 = bytearray()
         self.offsets = array("q")
-        self.replaceable = True
-        # Set if the text is itself JSON, whose escapes would hide words from a rail.
-        self.inner: Document | None = None
-
-    @property
-    def text(self) -> str:
-        self.fragments = ["".join(self.fragments)]
-        return self.fragments[0]
 
 
 class Document:
-    def __init__(self, data: Bytes, scanner: Scanner, allowance: Allowance) -> None:
-        self._data = memoryview(data)[3:] if data[:3] == codecs.BOM_UTF8 else memoryview(data)
-        self._scanner, self._allowance = scanner, allowance
-        self._passages: list[_Passage] = []
+    def __init__(self, pieces: Sequence[Bytes], scanner: Scanner, allowance: Allowance) -> None:
+        self._pieces = [memoryview(piece) for piece in pieces]
+        if pieces[0][:3] == codecs.BOM_UTF8:
+            self._pieces[0] = self._pieces[0][3:]
+        self._offsets = [0, *itertools.accumulate(map(len, self._pieces))]
+        self._scanner, self._allowance, self._breath = scanner, allowance, Breath()
+        # Bytes that are not UTF-8 make nested JSON up to three times as long as the body.
+        offset = "I" if self._offsets[-1] < 1 << 30 else "Q"
+        self._starts, self._ends, self._kinds = array(offset), array(offset), bytearray()
+        # The rows of the body, and then of each nested JSON as a walk meets it, lie between two of these.
+        self._bounds = array("I", [0])
+        self._passages: dict[int, _Passage] = {}
         self._open: dict[Hashable, _Passage] = {}
 
-    async def read(self, *, stream: bool = False, nesting: int = 0) -> None:
-        """Goes by the bytes, since a `content-type` may be wrong. Raises TooMuchText."""
-        if is_json(self._data):
-            for found in self._scanner.scan(self._data):
-                if found:
-                    self._add(found, 0, None)
-                else:
-                    await trio.lowlevel.checkpoint()
-        elif stream or _OPENS_EVENTS.match(self._data):
-            await self._read_events()
-        else:
-            self._add_plain(self._data)
-        if nesting < _MAX_NESTING:
-            await self._read_nested(nesting + 1)
+    def __len__(self) -> int:
+        """No fewer than its texts."""
+        return len(self._kinds)
 
-    async def _read_nested(self, nesting: int) -> None:
-        for count, passage in enumerate(self._passages, 1):
-            text = passage.text
-            if (passage.arguments or "\\u" in text) and _OPENS_JSON.match(text) and is_json(text.encode()):
-                self._allowance.take_characters(-len(text))
-                passage.inner = Document(text.encode(), Scanner(reply=False, free=True), self._allowance)
-                await passage.inner.read(nesting=nesting)
-            if count % _BREATH_LINES == 0:
+    def _bytes(self, start: int, end: int) -> Iterator[memoryview]:
+        for index in range(bisect.bisect(self._offsets, start) - 1, len(self._pieces)):
+            if (at := self._offsets[index]) >= end:
+                return
+            yield self._pieces[index][max(start - at, 0) : end - at]
+
+    async def read(self, *, stream: bool = False, known_json: bool = False) -> None:
+        """Goes by the bytes, since a `content-type` may be wrong. Raises TooMuchText."""
+        data = self._pieces[0] if len(self._pieces) == 1 else memoryview(b"".join(self._pieces))
+        if known_json or is_json(data):
+            await self._read_json(data, self._scanner)
+        elif stream or _OPENS_EVENTS.match(data):
+            await self._read_events(data)
+        else:
+            await self._add(data, 0, len(data), _FIXED, False)
+        # The copy of an edited body goes before one of nested JSON is made.
+        del data
+        await self._read_nested(self._bytes, 1)
+
+    async def _read_json(self, data: memoryview, scanner: Scanner) -> None:
+        for found in scanner.scan(data):
+            if found:
+                kind = await self._kind_of(data, found) if found.base64 else _ESCAPED
+                await self._add(data, found.start, found.end, kind, _holds_arguments(found))
+            else:
                 await trio.lowlevel.checkpoint()
 
-    async def _read_events(self) -> None:
+    async def _kind_of(self, data: memoryview, found: Found) -> int:
+        """Base64 that cannot be decoded is checked as it is written."""
+        try:
+            for piece in unpacked(unescaped([data[found.start : found.end]])):
+                await self._breath.after(len(piece))
+        except binascii.Error:
+            return _ESCAPED | _FIXED
+        return _ESCAPED | _FIXED | _BASE64
+
+    async def _add(self, data: memoryview, start: int, end: int, kind: int, arguments: bool) -> None:
+        characters, may_be_json = await self._survey(_text(_reader(data), start, end, kind), arguments)
+        self._allowance.take_characters(characters)
+        self._add_row(start, end, kind | may_be_json)
+
+    def _add_row(self, start: int, end: int, kind: int) -> None:
+        self._allowance.take_text()
+        self._starts.append(start)
+        self._ends.append(end)
+        self._kinds.append(kind)
+
+    async def _survey(self, text: Text, arguments: bool) -> tuple[int, int]:
+        """Its length, and `_MAY_BE_JSON` or 0."""
+        characters, first, last, hides = 0, "", "", arguments
+        for part in text:
+            characters += len(part)
+            first = first or part.lstrip()[:1]
+            hides = hides or "\\u" in last + part
+            last = part[-1:] or last
+            await self._breath.after(len(part))
+        return characters, _MAY_BE_JSON if hides and first in ("[", "{") else 0
+
+    async def _read_nested(self, read: _Read, nesting: int) -> None:
+        """Ends the run of rows that `read` serves, and adds those of the JSON in them."""
+        rows = range(self._bounds[-1], len(self))
+        self._bounds.append(len(self))
+        for row in rows if nesting <= _MAX_NESTING else ():
+            if self._kinds[row] & _MAY_BE_JSON:
+                await self._read_inner(row, self._text(read, row), nesting)
+
+    async def _read_inner(self, row: int, text: Text, nesting: int) -> None:
+        inner, characters = bytearray(), 0
+        for part in text:
+            inner += part.encode()
+            characters += len(part)
+            await self._breath.after(len(part))
+        if is_json(inner):
+            self._kinds[row] |= _IS_JSON
+            self._allowance.take_characters(-characters)
+            await self._read_json(memoryview(inner), Scanner(reply=False, free=True))
+            await self._read_nested(_reader(memoryview(inner)), nesting + 1)
+
+    async def _read_events(self, data: memoryview) -> None:
         """Not `SseParser`: a replacement needs offsets, and must keep `id` lines and comments."""
         # The event's data, with blanks for all else, so that offsets into it hold for the body too.
         event, start = bytearray(), 0
-        for count, line in enumerate(_LINE.finditer(self._data), 1):
+        for line in _LINE.finditer(data):
             if line[1]:
                 start = start if event else line.start(2)
                 event += b"\n" * (line.start(2) - start - len(event)) + line[2]
             elif line.end(2) == line.start():
-                await self._read_event(event, start)
+                await self._read_event(memoryview(event), start)
                 event = bytearray()
             elif not _OPENS_EVENTS.match(line[2]):
-                self._add_plain(line[2])
-            if count % _BREATH_LINES == 0:
-                await trio.lowlevel.checkpoint()
+                await self._add(data, *line.span(2), _FIXED, False)
+            await self._breath.after(line.end() - line.start())
+        for row, passage in self._passages.items():
+            self._kinds[row] |= (await self._survey(decoded([passage.utf8]), passage.arguments))[1]
 
-    async def _read_event(self, event: bytearray, offset: int) -> None:
+    async def _read_event(self, event: memoryview, offset: int) -> None:
         if not is_json(event):
             if bytes(event).strip() not in (b"", b"[DONE]"):
-                self._add_plain(event)
+                self._add_fragment(str(event, errors="replace"), _FIXED, None, False)
             return
         # A fragment's `index` may come after it.
         strings: list[Found] = []
@@ -131,59 +206,104 @@ class Document:
             else:
                 raise TooMuchText(f"more than {MAX_TEXTS} pieces of text")
         for found in strings:
-            self._add(found, offset, _channel(found))
+            kind = await self._kind_of(event, found) if found.base64 else _ESCAPED
+            text = "".join(_text(_reader(event), found.start, found.end, kind))
+            passage = self._add_fragment(text, kind, _channel(found), _holds_arguments(found))
+            passage.offsets.extend((found.start + offset, found.end + offset))
+            await self._breath.after(len(text))
 
-    def _add_plain(self, data: Bytes) -> None:
-        text = bytes(data).decode(errors="replace")
-        self._add(Found(text, None, "", Frame(None, "", False, False)), 0, None)
-
-    def _add(self, found: Found, offset: int, channel: tuple[Hashable, ...] | None) -> None:
-        self._allowance.take_characters(len(found.text))
+    def _add_fragment(self, text: str, kind: int, channel: Hashable, arguments: bool) -> _Passage:
+        self._allowance.take_characters(len(text))
         passage = self._open.get(channel)
         if passage is None:
-            self._allowance.take_text()
-            # Responses sends arguments as `delta`, in events whose type says so.
-            kind = found.frame.siblings.get("type", "") if found.key == "delta" else found.key
-            passage = _Passage(arguments="arguments" in kind or kind == "partial_json")
-            self._passages.append(passage)
+            passage = self._passages[len(self)] = _Passage(len(self), arguments)
+            self._add_row(0, 0, 0)
             if channel:
                 self._open[channel] = passage
-        passage.fragments.append(found.text)
-        if found.span:
-            passage.offsets.extend((found.span[0] + offset, found.span[1] + offset))
-        else:
-            passage.replaceable = False
+        passage.utf8 += text.encode()
+        self._kinds[passage.row] |= kind & _FIXED
+        return passage
 
-    def texts(self) -> Iterator[str]:
-        for passage in self._passages:
-            yield from passage.inner.texts() if passage.inner else (passage.text,)
+    def _text(self, read: _Read, row: int) -> Text:
+        if passage := self._passages.get(row):
+            return decoded([passage.utf8])
+        return _text(read, self._starts[row], self._ends[row], self._kinds[row])
 
-    def replaced(self, changes: Mapping[str, str]) -> bytes | None:
-        """None if nothing changes. A joined text goes where its first fragment was. Raises NotReplaceable."""
-        edits: list[tuple[int, int, bytes]] = []
-        for passage in self._passages:
-            if passage.inner:
-                inner = passage.inner.replaced(changes)
-                text = None if inner is None else inner.decode()
+    def texts(self) -> Iterator[Text]:
+        """Each can be read only until the next is asked for."""
+        return self._texts(self._bytes, itertools.pairwise(self._bounds))
+
+    def _texts(self, read: _Read, bounds: Iterator[tuple[int, int]]) -> Iterator[Text]:
+        for row in range(*next(bounds)):
+            text = self._text(read, row)
+            yield from self._texts(Cursor(text).read, bounds) if self._kinds[row] & _IS_JSON else (text,)
+
+    async def replaced(self, changes: Changes) -> list[Bytes]:
+        """Mostly slices of the body. A joined text goes where it began. Raises NotReplaceable."""
+        read, output = self._bytes, Buffer()
+        edits: Iterable[_Edit] = self._edits(read, itertools.pairwise(self._bounds), changes)
+        if self._passages or any(a > b for a, b in itertools.pairwise(self._starts[: self._bounds[1]])):
+            # Fragments interleave, and base64 is judged after its siblings.
+            edits = sorted((start, end, list(new)) for start, end, new in edits)
+        for piece in _spliced(read, edits):
+            output.write(piece)
+            await self._breath.after(0 if isinstance(piece, memoryview) else len(piece))
+        return output.pieces()
+
+    def _edits(self, read: _Read, bounds: Iterator[tuple[int, int]], changes: Changes) -> Iterator[_Edit]:
+        for row in range(*next(bounds)):
+            if self._kinds[row] & _IS_JSON:
+                new = self._rewritten(Cursor(self._text(read, row)).read, bounds, changes)
             else:
-                text = changes.get(passage.text)
-            if text is None:
+                new = next(changes)
+            if new is None:
                 continue
-            if not passage.replaceable or self._scanner.repeats_text:
+            if self._kinds[row] & _FIXED or self._scanner.repeats_text:
                 raise NotReplaceable
-            literal = msgspec.json.encode(text)
-            for start, end in zip(passage.offsets[::2], passage.offsets[1::2], strict=True):
-                edits.append((start, end, literal))
-                literal = b'""'
-        if not edits:
-            return None
-        output, copied = bytearray(), 0
-        for start, end, literal in sorted(edits):
-            output += self._data[copied:start]
-            output += literal
-            copied = end
-        output += self._data[copied:]
-        return bytes(output)
+            passage = self._passages.get(row)
+            offsets = iter(passage.offsets if passage else (self._starts[row], self._ends[row]))
+            for start, end in zip(offsets, offsets, strict=True):
+                yield start, end, new
+                new = ()
+
+    def _rewritten(
+        self, read: _Read, bounds: Iterator[tuple[int, int]], changes: Changes
+    ) -> Iterable[bytes] | None:
+        """Nested JSON with its changes, escaped. None if it has none."""
+        edits = self._edits(read, bounds, changes)
+        first = next(edits, None)
+        return first and map(escaped, decoded(_spliced(read, itertools.chain([first], edits))))
+
+
+def _reader(data: memoryview) -> _Read:
+    return lambda start, end: (data[start:end],)
+
+
+def _text(read: _Read, start: int, end: int, kind: int) -> Iterator[str]:
+    pieces = read(start, end)
+    if kind & _BASE64:
+        yield from decoded(unpacked(unescaped(pieces)), "replace")
+    elif not kind & _ESCAPED:
+        yield from decoded(pieces, "replace")
+    elif end - start > _SHORT_BYTES:
+        yield from unescaped(pieces)
+    else:
+        yield unescape(b"".join(pieces).decode(errors="replace"))
+
+
+def _spliced(read: _Read, edits: Iterable[_Edit]) -> Iterator[Bytes]:
+    copied = 0
+    for start, end, new in edits:
+        yield from read(copied, start)
+        yield from new
+        copied = end
+    yield from read(copied, sys.maxsize)
+
+
+def _holds_arguments(found: Found) -> bool:
+    # Responses sends arguments as `delta`, in events whose type says so.
+    kind = found.frame.siblings.get("type", "") if found.key == "delta" else found.key
+    return "arguments" in kind or kind == "partial_json"
 
 
 def _channel(found: Found) -> tuple[Hashable, ...] | None:

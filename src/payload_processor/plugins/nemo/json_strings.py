@@ -5,27 +5,31 @@ field that an API gains tomorrow is checked today. No objects are built: both va
 seen, and a replacement leaves every other byte alone.
 """
 
-import base64
-import binascii
-import json
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from payload_processor.formats.json_object import Bytes
+from payload_processor.plugins.nemo.texts import unescape, unescaped
 
-_TOKEN = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*+:\s*+(\d{1,9})?)?|[][{}]')
+# At most 256 KiB of a string, then its closing quote if that is next, and what follows a key.
+_STRETCH = rb'(?:[^"\\]{1,1024}+|\\.){0,256}+(?:(")(\s*+:\s*+(\d{1,9})?)?)?'
+_TOKEN, _MORE = re.compile(rb'"%b|[][{}]' % _STRETCH), re.compile(_STRETCH)
+_QUOTE = ord('"')
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _OPENS_BATCH = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\[")
 # An escaped letter could be part of `jsonrpc`.
 _RPC_KEY = re.compile(rb'"jsonrpc"|\\u00[67]', re.IGNORECASE)
 # Tokens between two chances for the caller to let other streams run: about a millisecond.
 _BREATH_TOKENS = 1000
+_BREATH_BYTES = 256 << 10
 
 # One word, too short to say much. Anything else under a structural key, and any other key, is text.
 _WORD = re.compile(r"[A-Za-z0-9_.:/$#+=-]{0,80}")
+_LONGEST_WORD_BYTES = 80 * len(r"\u0061")
 _STRUCTURAL = frozenset(
     """cache_control container detail effort encoding_format finishReason finish_reason format id include
     jsonrpc media_type method mimeType mime_type modalities model name obfuscation object phase
@@ -44,9 +48,9 @@ _FREE_FORM = frozenset(
 )
 _MEDIA = frozenset({"b64_json", "blob", "bytes", "data", "file_data", "result"})
 _LINKS = frozenset({"audio_url", "file_id", "file_url", "image_url", "video_url"})
-_BASE64 = rb"(?:[A-Za-z0-9+/=_-]++|\\[/nr])*+"
-_BARE = re.compile(rb'"(%b)"' % _BASE64)
-_DATA_URL = re.compile(rb'"data:([^,"\s]{0,128});base64,(%b)"' % _BASE64)
+_BASE64 = re.compile(rb"(?:[A-Za-z0-9+/=_-]++|\\[/nr])++")
+_DATA_URL = re.compile(rb'data:([^,"\s]{0,128});base64,')
+_SIBLINGS = frozenset({"media_type", "mimeType", "type"})
 # A shorter string could be a word that only looks like base64.
 _MIN_MEDIA_BYTES = 64
 _TEXT_MEDIA = re.compile(r"text\\?/|application\\?/(?:json|xml)")
@@ -70,21 +74,32 @@ class Frame:
         self.index: dict[str, int] = {}
         # Its `type` and media type, and the base64 that can be judged only once they are known.
         self.siblings: dict[str, str] = {}
-        self.blobs: list[re.Match[bytes]] = []
+        # Three offsets each: the string's start, that of its base64, and its end.
+        self.blobs: array[int] | None = None
 
 
 class Found(NamedTuple):
-    text: str
-    # The string's bytes, quotes included. None if they cannot be replaced.
-    span: tuple[int, int] | None
+    # The text's bytes, without quotes.
+    start: int
+    end: int
     key: str
     frame: Frame
+    base64: bool = False
 
 
 def is_json(data: Bytes) -> bool:
-    if _SURROGATE.search(data):
-        # JavaScript writes half an emoji as a lone escape, which msgspec refuses.
-        data = _SURROGATE.sub(rb"\\u00", data)
+    if _parses(data):
+        return True
+    if not _SURROGATE.search(data):
+        return False
+    # JavaScript writes half an emoji as a lone escape, which msgspec refuses.
+    mended = bytearray(data)
+    for half in _SURROGATE.finditer(data):
+        mended[half.start() : half.end()] = rb"\u00"
+    return _parses(mended)
+
+
+def _parses(data: Bytes) -> bool:
     try:
         msgspec.json.decode(data, type=msgspec.Raw)
     except (ValueError, RecursionError):
@@ -97,11 +112,26 @@ def is_rpc_batch(data: Bytes) -> bool:
     return bool(_OPENS_BATCH.match(data) and _RPC_KEY.search(data))
 
 
-def _decoded(literal: bytes) -> str:
-    if b"\\" not in literal:
-        return literal[1:-1].decode(errors="replace")
-    text: str = json.loads(literal.decode(errors="replace"), strict=False)
-    return text if text.isascii() else text.encode(errors="replace").decode()
+def _string_at(data: Bytes, start: int, end: int) -> str:
+    return unescape(str(data[start:end], errors="replace"))
+
+
+def _abridged(data: Bytes, start: int, end: int) -> Generator[None, None, str]:
+    """Stands for a long key, with all that counts outside a stream: its ending and the word `arguments`."""
+    word = ending = ""
+    for part in unescaped([memoryview(data)[start:end]]):
+        word = "arguments" if "arguments" in ending + part else word
+        ending = (ending + part)[-len("arguments") :]
+        yield None
+    return f"{word} {ending}"
+
+
+def _is_base64(data: Bytes, start: int, end: int) -> Generator[None, None, bool]:
+    while run := _BASE64.match(data, start, min(start + _BREATH_BYTES, end)):
+        start = run.end()
+        if start < end:
+            yield None
+    return start == end
 
 
 class Scanner:
@@ -115,25 +145,36 @@ class Scanner:
     def scan(self, data: Bytes) -> Iterator[Found | None]:
         """`data` is valid JSON. None is only a pause."""
         frame = outside = Frame(None, "", self._free, False)
-        for count, token in enumerate(_TOKEN.finditer(data), 1):
-            if count % _BREATH_TOKENS == 0:
+        count = at = paused_at = 0
+        while token := _TOKEN.search(data, at):
+            start, count = token.start() + 1, count + 1
+            if count % _BREATH_TOKENS == 0 or start - paused_at > _BREATH_BYTES:
+                paused_at = start
                 yield None
-            if token.start(1) < 0:
-                if token[0] in b"[{":
-                    frame = self._open(frame)
-                else:
-                    yield from self._judge_blobs(frame)
-                    frame = frame.parent or outside
+            mark = data[start - 1]
+            while mark == _QUOTE and not token.lastindex:
+                yield None
+                token = _MORE.match(data, token.end())
+                assert token and token.end() > token.start(), "the string has no end"
+            end, at = token.start(1), token.end()
+            if mark in b"[{":
+                frame = self._open(frame)
+            elif mark != _QUOTE:
+                if frame.blobs:
+                    yield from self._judge_blobs(data, frame)
+                frame = frame.parent or outside
             elif frame.skipped:
                 self.repeats_text |= frame.key in _TOKEN_LISTS and token.start(2) < 0
             elif token.start(2) >= 0:
-                key = frame.member = _decoded(bytes(token[1]))
-                if token[3] and key.endswith("index") and (number := int(token[3])):
+                whole = self._reply or end - start <= _LONGEST_WORD_BYTES
+                key = _string_at(data, start, end) if whole else (yield from _abridged(data, start, end))
+                frame.member = key
+                if self._reply and token[3] and key.endswith("index") and (number := int(token[3])):
                     frame.index[key] = number
                 if not _WORD.fullmatch(key):
-                    yield Found(key, token.span(1), "", frame)
-            elif not self._skips(frame) and (found := self._judge(token, frame)):
-                yield found
+                    yield Found(start, end, "", frame)
+            elif not self._skips(frame):
+                yield from self._judge(data, start, end, frame)
 
     def _skips(self, frame: Frame) -> bool:
         if frame.free or frame.parent is None:
@@ -152,44 +193,41 @@ class Scanner:
         self.repeats_text |= self._reply and not free and key in ("audio", "token_ids")
         return Frame(frame, key, free, self._skips(frame))
 
-    def _judge(self, token: re.Match[bytes], frame: Frame) -> Found | None:
-        key, (start, end) = frame.member, token.span(1)
+    def _judge(self, data: Bytes, start: int, end: int, frame: Frame) -> Iterator[Found | None]:
+        key = frame.member
         if not frame.free:
             link = key in _LINKS or (key == "url" and (frame.key in _LINKS or frame.key == "source"))
             self.media |= link
             if link or key in _MEDIA:
-                blob = _DATA_URL.fullmatch(token.string, start, end)
-                if blob is None and key in _MEDIA and end - start > _MIN_MEDIA_BYTES:
-                    blob = _BARE.fullmatch(token.string, start, end)
-                if blob:
-                    frame.blobs.append(blob)
-                    return None
-            elif key in _SEALED and _BARE.fullmatch(token.string, start, end):
-                return None
-        text = _decoded(bytes(token[1]))
-        if not frame.free and (key in _STRUCTURAL or key.endswith("_id")) and _WORD.fullmatch(text):
-            frame.siblings[key] = text
-            return None
-        return Found(text, (start, end), key, frame) if text else None
+                url = _DATA_URL.match(data, start, end)
+                encoded = url.end() if url else start
+                bare = key in _MEDIA and end - start + len('""') > _MIN_MEDIA_BYTES
+                if (url or bare) and (yield from _is_base64(data, encoded, end)):
+                    frame.blobs = frame.blobs or array("q")
+                    frame.blobs.extend((start, encoded, end))
+                    return
+            elif key in _SEALED and (yield from _is_base64(data, start, end)):
+                return
+            structural = (key in _STRUCTURAL or key.endswith("_id")) and end - start <= _LONGEST_WORD_BYTES
+            if structural and _WORD.fullmatch(word := _string_at(data, start, end)):
+                if key in _SIBLINGS:
+                    frame.siblings[key] = word
+                return
+        if end > start:
+            yield Found(start, end, key, frame)
 
-    def _judge_blobs(self, frame: Frame) -> Iterator[Found]:
-        siblings = frame.siblings
-        for blob in frame.blobs:
-            if blob.re is _DATA_URL:
-                media_type = bytes(blob[1]).decode(errors="replace")
+    def _judge_blobs(self, data: Bytes, frame: Frame) -> Iterator[Found | None]:
+        siblings, offsets = frame.siblings, iter(frame.blobs or ())
+        for count, (start, encoded, end) in enumerate(zip(offsets, offsets, offsets, strict=True), 1):
+            if count % _BREATH_TOKENS == 0:
+                yield None
+            if url := _DATA_URL.match(data, start, encoded):
+                media_type = str(url[1], errors="replace")
             else:
                 media_type = siblings.get("media_type") or siblings.get("mimeType", "")
             if siblings.get("type") == "text":
-                yield Found(_decoded(bytes(blob[0])), blob.span(), "data", frame)
+                yield Found(start, end, "data", frame)
             elif _TEXT_MEDIA.match(media_type.lower()):
-                yield Found(_unpacked(bytes(blob[blob.re.groups])), None, "data", frame)
+                yield Found(encoded, end, "data", frame, base64=True)
             elif siblings.get("type") != "redacted_thinking":
                 self.media = True
-
-
-def _unpacked(encoded: bytes) -> str:
-    text = _decoded(b'"%b"' % encoded)
-    try:
-        return base64.urlsafe_b64decode(text + "==").decode(errors="replace")
-    except binascii.Error:
-        return text

@@ -6,6 +6,8 @@ from payload_processor.plugin_api import ApiFormat, Body, Code, Refusal, Request
 from payload_processor.plugins.nemo.document import Document, TooMuchText
 from payload_processor.plugins.nemo.guard import Guard
 from payload_processor.plugins.nemo.json_strings import Scanner, is_rpc_batch
+from payload_processor.plugins.nemo.message import Message
+from payload_processor.plugins.nemo.texts import unescaped
 
 # On a path that is no known API's, these mark a body as a model's or an MCP server's input.
 _MARKS = frozenset({"contents", "input", "inputs", "jsonrpc", "messages", "model", "prompt"})
@@ -43,22 +45,23 @@ class NemoRequestGuard(Guard, RequestPlugin):
 
     async def _check_json(self, request: Request) -> None:
         scanner = Scanner(reply=False)
-        document = Document(request.body.read(), scanner, self.allowance())
-        await document.read()
+        document = Document(request.body.pieces(), scanner, self.allowance())
+        await document.read(known_json=request.body.is_json)
         if scanner.media:
             self.admit_media(Code.BadRequest)
         if changed := await self.check_document(request, document):
-            request.body = Body.of_json(changed) if request.body.is_json else Body.of_bytes(changed)
+            request.body = Body.of_json(*changed) if request.body.is_json else Body.of_bytes(*changed)
 
     async def _check_form(self, request: Request) -> None:
         self.admit_media(Code.BadRequest)
         body = request.body
         texts = {name: body.text(name) for name in body if _FORM_TEXT.search(name)}
         self.allowance().take_characters(sum(map(len, texts.values())))
-        changes = await self.check_texts(request, texts.values())
-        for name, text in texts.items():
-            if text in changes:
-                body.set(name, changes[text])
+        message = Message(lambda: ([text] for text in texts.values()), len(texts))
+        if changes := await self.check_message(request, message):
+            for name, new in zip(texts, changes, strict=True):
+                if new is not None:
+                    body.set(name, "".join(unescaped(new)))
 
     def _check_shape(self, body: Body) -> None:
         for name in body:

@@ -34,14 +34,15 @@ class NemoResponseGuard(Guard, ResponsePlugin):
             self.admit_media(Code.BadGateway)
             return
         scanner = Scanner(reply=True)
-        document = Document(data, scanner, self.allowance())
+        document = Document([data], scanner, self.allowance())
         try:
             await document.read(stream=response.is_stream)
         except TooMuchText as error:
             raise self.unreadable(Code.BadGateway, f"it has {error}") from None
         if scanner.media:
             self.admit_media(Code.BadGateway)
-        if changed := await self.check_document(request, document):
+        if pieces := await self.check_document(request, document):
+            changed = b"".join(pieces)
             response.body = Body.of_json(changed) if body.is_json else Body.of_bytes(changed)
             response.headers.remove("etag", "content-md5", "content-digest", "repr-digest", "digest")
 
