@@ -3,17 +3,19 @@
 import contextlib
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import trio
 import trio.testing
 
 from fuzz.target import Target, cut, no_crash_logged, options_of
 from payload_processor.extproc import codec_betterproto, codec_upb
+from payload_processor.extproc.events import Event, Headers
 from payload_processor.extproc.generated import ext_proc_pb2 as wire
 from payload_processor.transport import engine_nghttp2
 from payload_processor.transport.framing import Deframer, frame
-from payload_processor.transport.interface import Call, GrpcError, Method, ServerOptions
+from payload_processor.transport.interface import Call, GrpcError, Method, ServerOptions, Status
 
 _LIMIT = 300
 
@@ -27,13 +29,15 @@ def check_framing(data: bytes) -> None:
             break
         expected.append(rest[5:end])
         rest = rest[end:]
-    for pieces in ([data], cut(data)):
+    for pieces, reserve in (([data], False), (cut(data), False), (cut(data), True)):
         deframer, taken = Deframer(_LIMIT), []
         try:
             for piece in pieces:
                 deframer.feed(piece)
                 while (message := deframer.take()) is not None:
                     taken.append(message)
+                if reserve:
+                    deframer.reserve()
                 assert deframer.missing > 0
         except GrpcError:
             assert refused
@@ -161,8 +165,34 @@ CONNECTION = Target(
 )
 
 
+def _outcome(decode: Callable[[Any], Event], data: bytes | bytearray) -> Event | Status:
+    try:
+        return decode(data)
+    except GrpcError as error:
+        return error.status
+
+
+def _read_odd_headers(event: Event | Status, data: bytes) -> bool:
+    """The shortcut pairs names with values by their order, so it needs headers as Envoy writes them."""
+    if not isinstance(event, Headers) or not event.size:
+        return False
+    written = data[4 if data[1] < 0x80 else 6 : event.size]
+    try:
+        found = wire.HeaderMap.FromString(written)
+    except codec_upb.DecodeError:
+        return True
+    found.DiscardUnknownFields()
+    return found.SerializeToString() != written or not all(header.key for header in found.headers)
+
+
 def check_codecs(data: bytes) -> None:
     """Any bytes give an event or a status. On a message that Envoy could write, the codecs agree."""
+    # The shortcuts must see a message as protobuf does, however it is written.
+    parsed = _outcome(codec_upb._decode_whole, data)
+    cut_out = _outcome(codec_upb.decode, data)
+    assert cut_out == parsed or _read_odd_headers(cut_out, data)
+    assert _outcome(codec_upb.decode_in_place, bytearray(data)) == cut_out
+    _outcome(codec_betterproto.decode_in_place, bytearray(data))
     for codec in (codec_upb, codec_betterproto):
         with contextlib.suppress(GrpcError):
             event = codec.decode(data)
@@ -180,18 +210,12 @@ def check_codecs(data: bytes) -> None:
     if not all(header.key for side in sides for header in side.headers.headers):
         # No HTTP codec gives Envoy a header without a name.
         return
-    if not any(side.headers.headers for side in sides):
-        # The shortcut for small messages must see a chunk as protobuf does, however it is written.
-        with contextlib.suppress(GrpcError):
-            assert codec_upb.decode(data) == codec_upb._decode_whole(data)
     message.DiscardUnknownFields()
-    written, outcomes = message.SerializeToString(), []
+    written = message.SerializeToString()
+    expected = _outcome(codec_upb._decode_whole, written)
     for codec in (codec_upb, codec_betterproto):
-        try:
-            outcomes.append(codec.decode(written))
-        except GrpcError as error:
-            outcomes.append(error.status)
-    assert outcomes[0] == outcomes[1], outcomes
+        assert _outcome(codec.decode, written) == expected
+        assert _outcome(codec.decode_in_place, bytearray(written)) == expected
 
 
 def _codec_seeds() -> list[bytes]:
@@ -203,11 +227,14 @@ def _codec_seeds() -> list[bytes]:
         {"response_headers": {"headers": {"headers": odd}, "end_of_stream": True}},
         {"request_body": {"body": b"{}", "end_of_stream": True}},
         {"response_body": {"body": b"data: 1\n\n"}},
+        {"request_body": {"body": b"two bytes for each length" * 6}, "protocol_config": modes},
         {"response_trailers": {}},
     )
     return [wire.ProcessingRequest(**message).SerializeToString() for message in messages]
 
 
 CODECS = Target(
-    check_codecs, _codec_seeds, [b"\x0a\x00", b"\x12\x00", b"\x1a\x01a", b"\x0a\x01a", b"\x18\x01"]
+    check_codecs,
+    _codec_seeds,
+    [b"\x0a\x00", b"\x12\x00", b"\x1a\x01a", b"\x0a\x01a", b"\x18\x01", b"the body"],
 )

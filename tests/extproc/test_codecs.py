@@ -7,7 +7,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from payload_processor.extproc import codec_betterproto, codec_upb, events
 from payload_processor.extproc.events import BodyMode, Mutation, Side
 from payload_processor.extproc.generated import ext_proc_pb2 as ours
-from payload_processor.transport.interface import GrpcError, Pieces
+from payload_processor.transport.interface import GrpcError, Pieces, Status
 
 
 @pytest.fixture(params=[codec_upb, codec_betterproto], ids=["upb", "betterproto"])
@@ -199,6 +199,11 @@ def test_cutting_a_small_message_around_its_content_gives_what_parsing_it_gives(
             whole = message(size) + tail
             for data in (whole, whole[:-1], whole[:-3]):
                 assert outcome(codec_upb.decode, data) == outcome(codec_upb._decode_whole, data), data[-40:]
+
+
+def test_broken_headers_before_an_unknown_mode_get_the_status_that_parsing_gives():
+    data = b"\x12\x09\x0a\x07\x0a\x05wrong" + b"\x5a\x02\x08\x6d"
+    assert outcome(codec_upb.decode, data) is outcome(codec_upb._decode_whole, data) is Status.INTERNAL
 
 
 @pytest.mark.parametrize("side", Side)
