@@ -281,6 +281,15 @@ async def test_a_long_text_is_sent_and_masked_whole_wherever_it_is_cut(nemo, nes
     assert exchange.request.json() == body(f"{text} <EMAIL>")
 
 
+async def test_a_body_that_was_edited_is_checked_and_masked_with_its_edits(nemo):
+    plugins = ["stream-usage-enforcer", {"type": "nemo-request-guard", "parameters": {"nemoURL": NOWHERE}}]
+    body = {"prompt": "TEXT", "stream_options": {"note": "a TEXT"}, "stream": True, "suffix": "b TEXT"}
+    async with open_processor(chain(plugins), outside=nemo) as processor:
+        exchange = await processor.request(saying(body, "al@b.org"))
+    body["stream_options"]["include_usage"] = True
+    assert exchange.request.json() == json.loads(saying(body, "<EMAIL>"))
+
+
 async def test_a_long_text_file_is_sent_decoded_and_half_an_emoji_as_a_question_mark(nemo):
     text = "Tromsø 😀\n" * 9000
     url = "data:text/plain;base64," + base64.encodebytes(text.encode()).decode()
@@ -336,15 +345,19 @@ async def test_a_large_request_is_checked_in_little_more_than_its_own_size(shape
     async def changes_it():
         request = Request(Headers({":path": path, **headers}), Snapshot(), Logger())
         body = read_request_body(data, request.headers, True, Limits(), Holding(Budget(Limits())))
-        request.body = body
+        # As the resolver does, which leaves the body in pieces.
+        body.set("model", "target")
+        request.body, size = body, sum(map(len, body.pieces()))
         await guard.on_request(request)
-        return request.body is not body or body.edited
+        return sum(map(len, request.body.pieces())) != size
 
     await changes_it()
     tracemalloc.start()
     try:
         assert await changes_it() == (verdict == "modified")
-        assert tracemalloc.get_traced_memory()[1] < 1.2 * len(data)
+        kept, peak = tracemalloc.get_traced_memory()
+        assert peak < 1.2 * len(data)
+        assert kept < 0.2 * len(data)
     finally:
         tracemalloc.stop()
 

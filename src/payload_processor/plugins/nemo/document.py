@@ -7,6 +7,7 @@ One that is itself JSON, whose escapes would hide words from a rail, stands for 
 import binascii
 import bisect
 import codecs
+import ctypes
 import itertools
 import re
 import sys
@@ -28,6 +29,8 @@ MAX_TEXTS = 50_000
 _MAX_NESTING = 3
 # A string up to this size is decoded in one go.
 _SHORT_BYTES = 8 << 10
+# A block of this size gets pages of its own, so it cannot use what is free in the heap.
+_MAPPED_BYTES = 512 << 10
 _LINE = re.compile(rb"(data: ?)?([^\r\n]*+)(?:\r\n|\r|\n|\Z)")
 _OPENS_EVENTS = re.compile(rb"\s*+(?:data|event|id|retry)?:")
 # Under these keys a stream's strings are fragments, to be joined with those of other events.
@@ -79,6 +82,7 @@ class _Passage:
 
 class Document:
     def __init__(self, pieces: Sequence[Bytes], scanner: Scanner, allowance: Allowance) -> None:
+        """Several pieces must be those of a `JsonObject`, which an edit cuts only beside values."""
         self._pieces = [memoryview(piece) for piece in pieces]
         if pieces[0][:3] == codecs.BOM_UTF8:
             self._pieces[0] = self._pieces[0][3:]
@@ -104,36 +108,34 @@ class Document:
 
     async def read(self, *, stream: bool = False, known_json: bool = False) -> None:
         """Goes by the bytes, since a `content-type` may be wrong. Raises TooMuchText."""
-        data = self._pieces[0] if len(self._pieces) == 1 else memoryview(b"".join(self._pieces))
+        data = self._pieces[0]
         if known_json or is_json(data):
-            await self._read_json(data, self._scanner)
+            await self._read_json(self._bytes, self._scanner.scan(*self._pieces))
         elif stream or _OPENS_EVENTS.match(data):
             await self._read_events(data)
         else:
-            await self._add(data, 0, len(data), _FIXED, False)
-        # The copy of an edited body goes before one of nested JSON is made.
-        del data
+            await self._add(self._bytes, 0, len(data), _FIXED, False)
         await self._read_nested(self._bytes, 1)
 
-    async def _read_json(self, data: memoryview, scanner: Scanner) -> None:
-        for found in scanner.scan(data):
+    async def _read_json(self, read: _Read, strings: Iterable[Found | None]) -> None:
+        for found in strings:
             if found:
-                kind = await self._kind_of(data, found) if found.base64 else _ESCAPED
-                await self._add(data, found.start, found.end, kind, _holds_arguments(found))
+                kind = await self._kind_of(read, found) if found.base64 else _ESCAPED
+                await self._add(read, found.start, found.end, kind, _holds_arguments(found))
             else:
                 await trio.lowlevel.checkpoint()
 
-    async def _kind_of(self, data: memoryview, found: Found) -> int:
+    async def _kind_of(self, read: _Read, found: Found) -> int:
         """Base64 that cannot be decoded is checked as it is written."""
         try:
-            for piece in unpacked(unescaped([data[found.start : found.end]])):
+            for piece in unpacked(unescaped(read(found.start, found.end))):
                 await self._breath.after(len(piece))
         except binascii.Error:
             return _ESCAPED | _FIXED
         return _ESCAPED | _FIXED | _BASE64
 
-    async def _add(self, data: memoryview, start: int, end: int, kind: int, arguments: bool) -> None:
-        characters, may_be_json = await self._survey(_text(_reader(data), start, end, kind), arguments)
+    async def _add(self, read: _Read, start: int, end: int, kind: int, arguments: bool) -> None:
+        characters, may_be_json = await self._survey(_text(read, start, end, kind), arguments)
         self._allowance.take_characters(characters)
         self._add_row(start, end, kind | may_be_json)
 
@@ -163,16 +165,19 @@ class Document:
                 await self._read_inner(row, self._text(read, row), nesting)
 
     async def _read_inner(self, row: int, text: Text, nesting: int) -> None:
-        inner, characters = bytearray(), 0
+        inner, size, characters = _room(self._ends[row] - self._starts[row]), 0, 0
         for part in text:
-            inner += part.encode()
-            characters += len(part)
-            await self._breath.after(len(part))
+            utf8 = part.encode()
+            inner[size : size + len(utf8)] = utf8
+            size, characters = size + len(utf8), characters + len(part)
+            await self._breath.after(len(utf8))
+        del inner[size:]
         if is_json(inner):
             self._kinds[row] |= _IS_JSON
             self._allowance.take_characters(-characters)
-            await self._read_json(memoryview(inner), Scanner(reply=False, free=True))
-            await self._read_nested(_reader(memoryview(inner)), nesting + 1)
+            read = _reader(memoryview(inner))
+            await self._read_json(read, Scanner(reply=False, free=True).scan(inner))
+            await self._read_nested(read, nesting + 1)
 
     async def _read_events(self, data: memoryview) -> None:
         """Not `SseParser`: a replacement needs offsets, and must keep `id` lines and comments."""
@@ -186,7 +191,7 @@ class Document:
                 await self._read_event(memoryview(event), start)
                 event = bytearray()
             elif not _OPENS_EVENTS.match(line[2]):
-                await self._add(data, *line.span(2), _FIXED, False)
+                await self._add(self._bytes, *line.span(2), _FIXED, False)
             await self._breath.after(line.end() - line.start())
         for row, passage in self._passages.items():
             self._kinds[row] |= (await self._survey(decoded([passage.utf8]), passage.arguments))[1]
@@ -206,7 +211,7 @@ class Document:
             else:
                 raise TooMuchText(f"more than {MAX_TEXTS} pieces of text")
         for found in strings:
-            kind = await self._kind_of(event, found) if found.base64 else _ESCAPED
+            kind = await self._kind_of(_reader(event), found) if found.base64 else _ESCAPED
             text = "".join(_text(_reader(event), found.start, found.end, kind))
             passage = self._add_fragment(text, kind, _channel(found), _holds_arguments(found))
             passage.offsets.extend((found.start + offset, found.end + offset))
@@ -273,6 +278,13 @@ class Document:
         edits = self._edits(read, bounds, changes)
         first = next(edits, None)
         return first and map(escaped, decoded(_spliced(read, itertools.chain([first], edits))))
+
+
+def _room(size: int) -> bytearray:
+    """Made at once, since growing leaves smaller selves behind, and in place of what the upload has left."""
+    if size >= _MAPPED_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+    return bytearray(size)
 
 
 def _reader(data: memoryview) -> _Read:

@@ -74,7 +74,7 @@ class Frame:
         self.index: dict[str, int] = {}
         # Its `type` and media type, and the base64 that can be judged only once they are known.
         self.siblings: dict[str, str] = {}
-        # Three offsets each: the string's start, that of its base64, and its end.
+        # Four numbers each: its start, that of its base64, its end, and whether it is a URL of text.
         self.blobs: array[int] | None = None
 
 
@@ -126,6 +126,10 @@ def _abridged(data: Bytes, start: int, end: int) -> Generator[None, None, str]:
     return f"{word} {ending}"
 
 
+def _is_text_media(media_type: str) -> bool:
+    return _TEXT_MEDIA.match(media_type.lower()) is not None
+
+
 def _is_base64(data: Bytes, start: int, end: int) -> Generator[None, None, bool]:
     while run := _BASE64.match(data, start, min(start + _BREATH_BYTES, end)):
         start = run.end()
@@ -142,9 +146,14 @@ class Scanner:
         # The text is also there as tokens or speech, where a replacement cannot reach.
         self.repeats_text = False
 
-    def scan(self, data: Bytes) -> Iterator[Found | None]:
-        """`data` is valid JSON. None is only a pause."""
-        frame = outside = Frame(None, "", self._free, False)
+    def scan(self, *pieces: Bytes) -> Iterator[Found | None]:
+        """The pieces are valid JSON, cut only before or after a value. None is only a pause."""
+        frame, offset = Frame(None, "", self._free, False), 0
+        for data in pieces:
+            frame = yield from self._scan(data, offset, frame)
+            offset += len(data)
+
+    def _scan(self, data: Bytes, offset: int, frame: Frame) -> Generator[Found | None, None, Frame]:
         count = at = paused_at = 0
         while token := _TOKEN.search(data, at):
             start, count = token.start() + 1, count + 1
@@ -161,8 +170,8 @@ class Scanner:
                 frame = self._open(frame)
             elif mark != _QUOTE:
                 if frame.blobs:
-                    yield from self._judge_blobs(data, frame)
-                frame = frame.parent or outside
+                    yield from self._judge_blobs(frame)
+                frame = frame.parent or frame
             elif frame.skipped:
                 self.repeats_text |= frame.key in _TOKEN_LISTS and token.start(2) < 0
             elif token.start(2) >= 0:
@@ -172,9 +181,10 @@ class Scanner:
                 if self._reply and token[3] and key.endswith("index") and (number := int(token[3])):
                     frame.index[key] = number
                 if not _WORD.fullmatch(key):
-                    yield Found(start, end, "", frame)
-            elif not self._skips(frame):
-                yield from self._judge(data, start, end, frame)
+                    yield Found(offset + start, offset + end, "", frame)
+            elif not self._skips(frame) and (yield from self._is_text(data, start, end, offset, frame)):
+                yield Found(offset + start, offset + end, frame.member, frame)
+        return frame
 
     def _skips(self, frame: Frame) -> bool:
         if frame.free or frame.parent is None:
@@ -193,7 +203,9 @@ class Scanner:
         self.repeats_text |= self._reply and not free and key in ("audio", "token_ids")
         return Frame(frame, key, free, self._skips(frame))
 
-    def _judge(self, data: Bytes, start: int, end: int, frame: Frame) -> Iterator[Found | None]:
+    def _is_text(
+        self, data: Bytes, start: int, end: int, offset: int, frame: Frame
+    ) -> Generator[None, None, bool]:
         key = frame.member
         if not frame.free:
             link = key in _LINKS or (key == "url" and (frame.key in _LINKS or frame.key == "source"))
@@ -203,31 +215,28 @@ class Scanner:
                 encoded = url.end() if url else start
                 bare = key in _MEDIA and end - start + len('""') > _MIN_MEDIA_BYTES
                 if (url or bare) and (yield from _is_base64(data, encoded, end)):
+                    says_text = bool(url and _is_text_media(str(url[1], errors="replace")))
                     frame.blobs = frame.blobs or array("q")
-                    frame.blobs.extend((start, encoded, end))
-                    return
+                    frame.blobs.extend((offset + start, offset + encoded, offset + end, says_text))
+                    return False
             elif key in _SEALED and (yield from _is_base64(data, start, end)):
-                return
+                return False
             structural = (key in _STRUCTURAL or key.endswith("_id")) and end - start <= _LONGEST_WORD_BYTES
             if structural and _WORD.fullmatch(word := _string_at(data, start, end)):
                 if key in _SIBLINGS:
                     frame.siblings[key] = word
-                return
-        if end > start:
-            yield Found(start, end, key, frame)
+                return False
+        return end > start
 
-    def _judge_blobs(self, data: Bytes, frame: Frame) -> Iterator[Found | None]:
-        siblings, offsets = frame.siblings, iter(frame.blobs or ())
-        for count, (start, encoded, end) in enumerate(zip(offsets, offsets, offsets, strict=True), 1):
+    def _judge_blobs(self, frame: Frame) -> Iterator[Found | None]:
+        siblings, numbers = frame.siblings, [iter(frame.blobs or ())] * 4
+        siblings_say_text = _is_text_media(siblings.get("media_type") or siblings.get("mimeType", ""))
+        for count, (start, encoded, end, url_says_text) in enumerate(zip(*numbers, strict=True), 1):
             if count % _BREATH_TOKENS == 0:
                 yield None
-            if url := _DATA_URL.match(data, start, encoded):
-                media_type = str(url[1], errors="replace")
-            else:
-                media_type = siblings.get("media_type") or siblings.get("mimeType", "")
             if siblings.get("type") == "text":
                 yield Found(start, end, "data", frame)
-            elif _TEXT_MEDIA.match(media_type.lower()):
+            elif url_says_text or (start == encoded and siblings_say_text):
                 yield Found(encoded, end, "data", frame, base64=True)
             elif siblings.get("type") != "redacted_thinking":
                 self.media = True
