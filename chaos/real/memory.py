@@ -15,12 +15,10 @@ from chaos.shapes import MESSAGES, SHAPES, shaped
 _BODY_BYTES = 20_000_000
 # Translation copies short strings, and takes no more than 8 MiB of them.
 _HISTORY_BYTES = 8_000_000
+_LEAST_BYTES = 1_000_000
 # Enough to load the code of a long translation.
 _WARMING_BYTES = 200_000
 _MOST_TIMES_BODY = 2.5
-# Envoy's messages on their way in and out take up to this beside any body. It is allowed for only in those
-# that the limit on JSON values keeps this small.
-_IN_TRANSIT_BYTES, _SMALL_BYTES = 3 << 20, 5_000_000
 _TOKEN_SECONDS = 0.005
 _LONGEST_STALL_SECONDS = 1.0
 
@@ -59,7 +57,7 @@ async def _added_bytes(rig, name, request, resting):
 
 
 async def _peaks(engine, stages, shapes):
-    ratios, allowances = {}, {}
+    ratios = {}
     async with open_rig(engine, stages) as rig:
         pods = [stage[0] for stage in rig.pods]
         for request in large_requests(1000).values():
@@ -73,21 +71,15 @@ async def _peaks(engine, stages, shapes):
             for added in earlier:
                 ratios["routed"] = max(ratios.get("routed", 0), added / _BODY_BYTES)
         kept = max([await pod.shrinks_to(base) for pod, base in zip(pods, resting, strict=True)])
-    for shape in shapes:
+    for shape, size in itertools.product(shapes, (_LEAST_BYTES, _HISTORY_BYTES)):
         # These bodies are smaller, so each gets a new process: what one leaves would count against the next.
         async with open_rig(engine, stages[-1:]) as rig:
             await rig.post(*_shaped_request(shape, _WARMING_BYTES))
-            request = _shaped_request(shape, _HISTORY_BYTES)
+            request = _shaped_request(shape, size)
             (added,) = await _added_bytes(rig, shape, request, [rig.pod.rss_mib()])
-            size = len(request[0])
-            ratios[shape], allowances[shape] = (
-                added / size,
-                _IN_TRANSIT_BYTES / size if size < _SMALL_BYTES else 0,
-            )
+            ratios[f"{shape} {len(request[0]) / 1e6:.1f} MB"] = added / len(request[0])
     summary = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items()) + f"; {kept:.0f} MiB kept"
-    require(
-        all(ratio < _MOST_TIMES_BODY + allowances.get(name, 0) for name, ratio in ratios.items()), summary
-    )
+    require(max(ratios.values()) < _MOST_TIMES_BODY, summary)
     return summary
 
 

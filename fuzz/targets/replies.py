@@ -11,7 +11,8 @@ from fuzz.target import Target, cut, exact_json, options_of, recordings
 from fuzz.targets.streams import aws_frame, plain_events
 from payload_processor.formats.eventstream import EventStreamParser
 from payload_processor.formats.names import ApiFormat
-from payload_processor.formats.neutral.reply import ClientTool, ReplyPlan
+from payload_processor.formats.neutral.client_tools import ClientTool
+from payload_processor.formats.neutral.reply import ReplyPlan
 from payload_processor.formats.translate_reply import EVENT_STREAM, JSON, ReplyTranslator
 
 # The bits of an input's first byte.

@@ -15,10 +15,11 @@ from payload_processor.formats.errors import Refusal
 from payload_processor.formats.gateway_marks import history_member, without_marks
 from payload_processor.formats.json_object import JsonError, JsonObject
 from payload_processor.formats.names import ApiFormat
-from payload_processor.formats.neutral import packing
+from payload_processor.formats.neutral import pacing, packing, walking
 from payload_processor.formats.neutral.pacing import long_translation
 from payload_processor.formats.neutral.pieces import encode_pieces
 from payload_processor.formats.neutral.request import Text, ToolResult
+from payload_processor.formats.neutral.storage import joined
 from payload_processor.formats.translate_request import REQUEST_READERS, Destination
 
 # Names that select different rules.
@@ -54,8 +55,13 @@ def _check_turns(turns: list[dict[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def as_if_long(page_bytes: int) -> Iterator[None]:
-    """Takes a small request the way of a long one, with pages small enough for it to fill several."""
-    with mock.patch.object(packing, "_PAGE_BYTES", page_bytes), long_translation(lambda: None):
+    """Takes a small request the way of a long one: it fills several pages, is deflated, and is walked."""
+    with (
+        mock.patch.object(packing, "_PAGE_BYTES", page_bytes),
+        mock.patch.object(walking, "_WALKED_BYTES", page_bytes),
+        mock.patch.object(pacing, "_LEAST_ROOM", page_bytes),
+        long_translation(lambda: None),
+    ):
         yield
 
 
@@ -74,7 +80,7 @@ def _check_cleaning(client: ApiFormat, body: JsonObject) -> None:
         body = JsonObject(b"{}")
         body.set("history", cleaned)
         with as_if_long(0):
-            assert b"".join(encode_pieces(without_marks(client, history))) == bytes(body.raw("history"))
+            assert joined(encode_pieces(without_marks(client, history))) == bytes(body.raw("history"))
         assert without_marks(client, JsonObject(b"".join(body.pieces())).raw("history")) is None
 
 

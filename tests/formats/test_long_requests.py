@@ -17,6 +17,7 @@ from payload_processor.formats.json_object import JsonObject
 from payload_processor.formats.neutral.fields import MAX_VALUES
 from payload_processor.formats.neutral.pacing import long_translation
 from payload_processor.formats.neutral.pieces import LONG_BYTES, encode_pieces
+from payload_processor.formats.neutral.storage import joined
 from payload_processor.formats.neutral.strings import LongString
 from payload_processor.formats.translate_request import Destination
 from tests.support import translation as t
@@ -162,4 +163,4 @@ def test_marks_leave_a_long_history_in_little_memory():
     history = split(json.dumps({"messages": [result] * 2000}).encode())["messages"]
     pieces, peak, pauses = measured(lambda: encode_pieces(without_marks(CHAT, history)))
     assert peak < 1.3 * len(history) and pauses > 10
-    assert json.loads(b"".join(pieces)) == [result | {"tool_call_id": "c"}] * 2000
+    assert json.loads(joined(pieces)) == [result | {"tool_call_id": "c"}] * 2000

@@ -30,6 +30,7 @@ from payload_processor.extproc.events import (
     TrailersReply,
 )
 from payload_processor.formats.errors import Code, Refusal
+from payload_processor.formats.neutral.storage import Piece, readable
 from payload_processor.transport.interface import Pieces
 
 # Envoy's recommended ceiling for a streamed piece is 64 KiB; the original sends this much.
@@ -53,7 +54,7 @@ class Leg(Struct, gc=False):
     ended: bool = False
     _headers_answered: bool = False
     _message: Message | None = None
-    _output: list[Bytes] = []
+    _output: list[Piece] = []
 
     def receive(self, message: Message) -> bool:
         """Note the message to be answered. False for a chunk after the end, which gets no answer."""
@@ -118,11 +119,16 @@ class Leg(Struct, gc=False):
         elif not self.duplex:
             output, self._output = self._output, []
             size = sum(map(len, output))
-            rest = Pieces(size, output) if size > _JOINED_BYTES else None
-            body = b"" if rest else b"".join(output) if output else None
+            rest = Pieces(size, readable(output)) if size > _JOINED_BYTES else None
+            body = b"" if rest else b"".join(readable(output)) if output else None
             mutation = changes() if self.mode is _BUFFERED else NO_CHANGE
             replies.append(BodyReply(side, body, _with(mutation, metadata), rest))
         return replies
+
+    def answer_whole(self, changes: Callable[[], Mutation], pieces: Sequence[Piece]) -> list[Reply]:
+        """Not in full duplex: `answer`, with these in place of the message's bytes."""
+        self._output += pieces
+        return self.answer(changes, b"")
 
     def pieces(self, data: Bytes, end: bool = False, metadata: Metadata | None = None) -> list[Reply]:
         """In full duplex, once the headers are answered: the replies that send these bytes on."""

@@ -1,5 +1,6 @@
 """The stream actor: one task for each HTTP request, a thin shell around the exchange and the pipeline."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -14,7 +15,8 @@ from payload_processor.extproc.events import BodyMode, Chunk, Event, Modes, Muta
 from payload_processor.extproc.exchange import SMALL_BYTES, Leg, Message, coalesced
 from payload_processor.extproc.upload import Upload
 from payload_processor.formats.errors import Code, Refusal
-from payload_processor.pipeline.body import read_request_body
+from payload_processor.formats.neutral.storage import copied_bytes, readable
+from payload_processor.pipeline.body import as_sent, read_request_body, stored_pieces
 from payload_processor.pipeline.chain import Chain, Profile, Witness
 from payload_processor.pipeline.headers import Headers
 from payload_processor.pipeline.limits import RETRY_SOON, Budget, Holding
@@ -246,22 +248,24 @@ class _Stream:
     async def _forward(self, data: bytes | bytearray) -> None:
         request, leg, service, holding = self.request, self._up, self._service, self._holding
         headers, inference = request.headers, request.client_format is not None
-        request.body = body = read_request_body(data, headers, inference, service.budget.limits, holding)
-        request.client_model = request.model = body.text("model")
+        request.body = read_request_body(data, headers, inference, service.budget.limits, holding)
+        request.client_model = request.model = request.body.text("model")
+        # The client's body goes as soon as a plugin replaces it, unless the new one has slices of it.
+        original = weakref.ref(request.body)
+        del data
         self._adopt(await service.chain.run_request(request, service.witness))
         holding.keep_until_closed(len(request.client_model))
         if request.reply_filter:
             holding.keep(request.reply_filter.held_bytes)
-        if changed := request.body is not body or body.edited:
-            pieces = request.body.pieces()
-            if request.body is not body:
-                holding.take_copy(sum(len(piece) for piece in pieces if type(piece) is not memoryview))
-                # The client's body goes now, unless the new one has slices of it.
-                data, body = b"", NO_BODY
-            headers.remove("content-encoding")
+        replaced = request.body is not original()
+        if (sent := None if replaced else as_sent(request.body)) is None:
+            pieces = stored_pieces(request.body)
             size = sum(map(len, pieces))
+            if replaced or size > SMALL_BYTES:
+                holding.take_copy(copied_bytes(pieces))
+            headers.remove("content-encoding")
         else:
-            size = len(data)
+            size = len(sent)
         metrics.SUCCESS.count += 1
         headers.set("Content-Length", length := str(size))
         if service.chain.last_stage:
@@ -269,14 +273,15 @@ class _Stream:
         else:
             headers.set(LENGTH_HEADER, length)
         if size <= SMALL_BYTES and leg.duplex:
-            await self._call.send_small(
-                leg.answer(self._request_changes, b"".join(pieces) if changed else data)
-            )
-        elif changed:
-            for piece, more in coalesced(pieces):
+            whole = b"".join(readable(pieces)) if sent is None else sent
+            await self._call.send_small(leg.answer(self._request_changes, whole))
+        elif sent is not None:
+            await self._send(leg.answer(self._request_changes, sent if leg.duplex else None))
+        elif leg.duplex:
+            for piece, more in coalesced(readable(pieces)):
                 await self._send(leg.answer(self._request_changes, piece, more=more))
         else:
-            await self._send(leg.answer(self._request_changes, data if leg.duplex else None))
+            await self._send(leg.answer_whole(self._request_changes, pieces))
 
     def _adopt(self, profile: Profile) -> None:
         self._profile = profile

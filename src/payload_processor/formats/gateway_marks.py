@@ -6,19 +6,22 @@ signatures, and Gemini's signature inside a call's id.
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from payload_processor.formats.names import ApiFormat
 from payload_processor.formats.neutral.conversation import SIGNED, split_call_id
-from payload_processor.formats.neutral.fields import one_by_one, refuse_too_many_values
+from payload_processor.formats.neutral.cutting import head
+from payload_processor.formats.neutral.fields import refuse_too_many_values
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
 from payload_processor.formats.neutral.pieces import Array, JsonArray, new_array
 from payload_processor.formats.neutral.request import Signer
+from payload_processor.formats.neutral.strings import String
+from payload_processor.formats.neutral.trees import tree
+from payload_processor.formats.neutral.walking import Object, TooMuch, items_of, members_of
 
-_Item = dict[str, Any]
+_Item = Object
 
 _FOREIGN = f"(?:{'|'.join(Signer)}):"
 # The request's nonce and the item's number. OpenAI's own ids are longer.
@@ -28,9 +31,6 @@ _MARKS = {
     ApiFormat.RESPONSES: (SIGNED, rf'encrypted_content"\s*:\s*"{_FOREIGN}', rf'id"\s*:\s*"{_ITEM_ID}"'),
     ApiFormat.MESSAGES: (SIGNED, rf'signature"\s*:\s*"(?:"|{_FOREIGN})'),
 }
-_items = msgspec.json.Decoder(list[Raw]).decode
-_members = msgspec.json.Decoder(dict[str, Raw]).decode
-_string = msgspec.json.Decoder(str).decode
 
 
 def history_member(client: ApiFormat) -> str:
@@ -42,7 +42,7 @@ def without_marks(client: ApiFormat, history: Raw) -> JsonArray | None:
     refuse_too_many_values(history_member(client), history)
     try:
         return _cleaned(client, history, _CLEANERS[client])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TooMuch):
         # It is for the provider to say what is wrong with the request.
         return None
 
@@ -56,9 +56,9 @@ def is_marked(client: ApiFormat, text: Raw) -> bool:
 def _cleaned(client: ApiFormat, array: Raw, clean: Callable[[_Item], _Item | None]) -> JsonArray | None:
     """None if nothing changes. `clean` gives None for an item that is to go."""
     after, changed = new_array(), False
-    for raw in one_by_one(_items(array)):
+    for raw in items_of(array):
         spend(OBJECT_WORK + 4 * len(raw))
-        if not is_marked(client, raw) or (item := clean(_members(raw))) == _members(raw):
+        if not is_marked(client, raw) or (item := clean((before := members_of(raw)).copy())) == before:
             after.append(raw)
             continue
         changed = True
@@ -67,13 +67,18 @@ def _cleaned(client: ApiFormat, array: Raw, clean: Callable[[_Item], _Item | Non
     return after if changed else None
 
 
+def _string(item: _Item, name: str) -> String:
+    return tree(item[name]) if name in item and memoryview(item[name])[0] == ord('"') else ""
+
+
 def _text(item: _Item, name: str) -> str:
-    return _string(item[name]) if name in item and memoryview(item[name])[0] == ord('"') else ""
+    """Enough of it to find a mark in."""
+    return head(_string(item, name))
 
 
 def _unsigned(item: _Item, *names: str) -> _Item:
     for name in names:
-        bare, signature = split_call_id(_text(item, name))
+        bare, signature = split_call_id(_string(item, name))
         if signature:
             item[name] = bare
     return item

@@ -6,22 +6,30 @@ An edit splices one member and leaves every other byte alone, so big integers an
 import codecs
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import msgspec
 
-Bytes: TypeAlias = bytes | bytearray | memoryview
+from payload_processor.formats.neutral.storage import Bytes as Bytes
+from payload_processor.formats.neutral.storage import Piece, joined, readable, restored
+from payload_processor.formats.neutral.walking import (
+    FIRST_KEY,
+    MAX_KEY_BYTES,
+    NEXT_KEY,
+    LongObject,
+    Object,
+    Span,
+    TooMuch,
+)
 
-# No API has nearly this many, and each costs far more memory than its bytes.
+# No API has nearly this many, and each takes far longer to read than its bytes.
 MAX_MEMBERS = 10_000
 _LEAST_MEMBER_BYTES = len('"":0,')
-# A body this small cannot have too many members, so it takes the faster decoder.
-_SMALL_BYTES = MAX_MEMBERS * _LEAST_MEMBER_BYTES
+# A body this small has no room for too long a key or for very many members, so it is decoded whole.
+_SMALL_BYTES = MAX_KEY_BYTES
 
 _OPENING = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*\{")
-_KEY = rb'\s*("[^"\\]*+(?:\\.[^"\\]*+)*+")\s*:\s*'
-_FIRST_KEY, _NEXT_KEY = re.compile(_KEY), re.compile(rb"\s*," + _KEY)
 _CLOSING = re.compile(rb"\s*\}")
 # Mending must not make JSON of what is not: only a whole, well-formed escape is a half.
 _HIGH, _LOW = (rb"u[dD][%b][0-9a-fA-F]{2}" % digits for digits in (b"89abAB", b"c-fC-F"))
@@ -42,20 +50,13 @@ def opens_object(data: bytes | bytearray) -> bool:
     return data[:1] == b"{" or _OPENING.match(data) is not None
 
 
-class _CountedKey(str):
-    """Not `str` itself, so that msgspec calls a hook for each key."""
-
-
-def _split_large(data: Bytes) -> dict[str, msgspec.Raw]:
-    count = itertools.count(1)
-
-    def counted(_: type, key: str) -> _CountedKey:
-        if next(count) > MAX_MEMBERS:
-            raise ValueError(f"more than {MAX_MEMBERS} top-level members")
-        return _CountedKey(key)
-
-    members = msgspec.json.decode(data, type=dict[_CountedKey, msgspec.Raw], dec_hook=counted)
-    return {str(name): raw for name, raw in members.items()}
+def _split_large(data: Bytes) -> LongObject:
+    try:
+        return LongObject(memoryview(data), most=MAX_MEMBERS)
+    except (msgspec.DecodeError, TooMuch):
+        # This names a fault in the JSON as it would in a small body.
+        msgspec.json.decode(data, type=msgspec.Raw)
+        raise
 
 
 def _without_lone_surrogates(data: bytes | bytearray) -> bytearray:
@@ -74,54 +75,66 @@ def _value(name: str, raw: msgspec.Raw | None) -> Any:
         raise JsonError(f'the value of "{name}" is out of range, nested too deeply or not UTF-8') from None
 
 
+def _duplicate(name: str) -> JsonError:
+    return JsonError(f'duplicate key "{name[:64]}"')
+
+
 class JsonObject:
     """Raises JsonError for anything but one JSON object with distinct top-level keys."""
 
-    __slots__ = ("_data", "_edits", "_members", "_spans")
+    __slots__ = ("_data", "_edits", "_members", "_mended", "_spans")
 
     def __init__(self, data: bytes | bytearray) -> None:
         self._data = data
         # The new text of each member that was set, and None for one that was removed.
-        self._edits: dict[str, bytes | None] = {}
-        # Offsets of each member: the end of the one before, its key, its value, its end.
-        self._spans: dict[str, tuple[int, int, int, int]] = {}
+        self._edits: dict[str, list[Piece] | None] = {}
+        # A small body's, once they are needed.
+        self._spans: dict[str, Span] = {}
+        # What the members point into, if that is not `data`.
+        self._mended: bytearray | None = None
         text: Bytes = data
         if data[:1] != b"{":
             if not _OPENING.match(data):
                 raise JsonError("the body is not a JSON object")
             text = memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data
         split = _members if len(data) <= _SMALL_BYTES else _split_large
+        self._members: Object
         try:
             try:
                 self._members = members = split(text)
             except msgspec.DecodeError:
                 if not _SURROGATE.search(data):
                     raise
-                mended = _without_lone_surrogates(data)
-                self._members = split(memoryview(mended)[len(data) - len(text) :])
-                self._locate(mended)
+                self._mended = _without_lone_surrogates(data)
+                self._members = members = split(memoryview(self._mended)[len(data) - len(text) :])
+            if type(members) is LongObject:
+                if members.repeated is not None:
+                    raise _duplicate(members.repeated)
                 return
+            if len(members) > MAX_MEMBERS:
+                raise TooMuch(f"more than {MAX_MEMBERS} top-level members")
             # Written without spaces, as SDKs do, it has no room for a member that msgspec did not give us.
             least = len("".join(members)) + sum(map(len, members.values())) + 4 * len(members) + 1
             if len(data) >= least + _LEAST_MEMBER_BYTES:
-                self._locate(data)
-        except msgspec.DecodeError as error:
+                self._locate()
+        except (msgspec.DecodeError, TooMuch) as error:
             raise JsonError(str(error)) from None
         except UnicodeDecodeError:
             raise JsonError("a key is not UTF-8") from None
         except RecursionError:
             raise JsonError("JSON is nested too deeply") from None
 
-    def _locate(self, data: bytes | bytearray) -> None:
+    def _locate(self) -> None:
         """Find each member's place. msgspec keeps only the last of equal keys, which shows as a mismatch."""
-        position, pattern = data.index(b"{") + 1, _FIRST_KEY
+        data = self._mended or self._data
+        position, pattern = data.index(b"{") + 1, FIRST_KEY
         for name, raw in self._members.items():
             key = pattern.match(data, position)
             if key is None or not data.startswith(raw, key.end()):
                 raise self._duplicate(data, key)
             end = key.end() + len(raw)
             self._spans[name] = position, key.start(1), key.end(), end
-            position, pattern = end, _NEXT_KEY
+            position, pattern = end, NEXT_KEY
         if not _CLOSING.match(data, position):
             raise self._duplicate(data, pattern.match(data, position))
 
@@ -133,7 +146,15 @@ class JsonObject:
             if name in seen:
                 break
             seen.add(name)
-        return JsonError(f'duplicate key "{name[:64]}"')
+        return _duplicate(name)
+
+    def _places(self) -> Iterable[tuple[str, Span]]:
+        if isinstance(self._members, LongObject):
+            bom = len(codecs.BOM_UTF8) if self._data.startswith(codecs.BOM_UTF8) else 0
+            return self._members.spans(bom)
+        if not self._spans:
+            self._locate()
+        return self._spans.items()
 
     @property
     def changed(self) -> bool:
@@ -142,21 +163,44 @@ class JsonObject:
     def __iter__(self) -> Iterator[str]:
         if not self._edits:
             return iter(self._members)
-        return (name for name in self._members | self._edits if self.raw(name) is not None)
+        added = [name for name in self._edits if name not in self._members]
+        return (name for name in itertools.chain(self._members, added) if self._edits.get(name, True))
 
     def raw(self, name: str) -> msgspec.Raw | None:
         """The member's JSON text, or None if it is absent."""
-        if name in self._edits:
-            edit = self._edits[name]
-            return None if edit is None else msgspec.Raw(edit)
-        return self._members.get(name)
+        if name not in self._edits:
+            return self._members.get(name)
+        if (edit := self._edits[name]) is None:
+            return None
+        if len(edit) > 1:
+            edit = self._edits[name] = [joined(edit)]
+        return msgspec.Raw(restored(edit[0]))
+
+    def members(self) -> Object:
+        """The text of each member, as it is now."""
+        members = self._members.copy()
+        for name in self._edits:
+            if (raw := self.raw(name)) is None:
+                del members[name]
+            else:
+                members[name] = raw
+        return members
+
+    def forget_original(self) -> None:
+        """For a body that need not go on as it came: lone surrogates stay mended, which saves a copy."""
+        self._data, self._mended = self._mended or self._data, None
 
     def get(self, name: str) -> Any:
         return _value(name, self.raw(name))
 
     def scalar(self, name: str) -> str | int | float | bool | None:
         """None for a list or an object, which could be huge and is not built."""
-        raw = self.raw(name) if self._edits else self._members.get(name)
+        if not self._edits:
+            raw = self._members.get(name)
+        elif (edit := self._edits.get(name)) and restored(edit[0])[0] in b"[{":
+            return None
+        else:
+            raw = self.raw(name)
         try:
             value: str | float | None = None if raw is None else _text_or_flag(raw)
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -164,7 +208,11 @@ class JsonObject:
         return value
 
     def set(self, name: str, value: Any) -> None:
-        self._edits[name] = _encode(value)
+        self._edits[name] = [_encode(value)]
+
+    def set_pieces(self, name: str, pieces: list[Piece]) -> None:
+        """For a value that is JSON already. The first piece must not be empty."""
+        self._edits[name] = pieces
 
     def remove(self, name: str) -> None:
         if name in self._members:
@@ -172,32 +220,33 @@ class JsonObject:
         else:
             self._edits.pop(name, None)
 
-    def pieces(self) -> list[Bytes]:
+    def pieces(self) -> Sequence[Bytes]:
         """The edited object, mostly as views of the original bytes."""
+        return readable(self.stored_pieces())
+
+    def stored_pieces(self) -> list[Piece]:
         if not self._edits:
             return [self._data]
-        if not self._spans:
-            self._locate(self._data)
         view, opening = memoryview(self._data), self._data.index(b"{") + 1
-        pieces: list[Bytes] = []
-        copied, end, any_kept = 0, opening, False
-        for name, (start, key, value, end) in self._spans.items():
-            edit = self._edits.get(name, b"")
+        pieces: list[Piece] = []
+        copied, end, any_kept, added = 0, opening, False, dict(self._edits)
+        for number, (name, (start, key, value, end)) in enumerate(self._places()):
+            edit = added.pop(name, ())
             if edit is None:
                 pieces.append(view[copied:start])
                 copied = end
                 continue
-            if not any_kept and start > opening:
+            if not any_kept and number:
                 # Those before it were removed, so its comma goes too.
                 copied = key
             any_kept = True
             if edit:
-                pieces += view[copied:value], edit
+                pieces += view[copied:value], *edit
                 copied = end
         pieces.append(view[copied:end])
-        for name, edit in self._edits.items():
-            if edit and name not in self._spans:
-                pieces.append(b"%b%b:%b" % (b"," if any_kept else b"", _encode(name), edit))
+        for name, new in added.items():
+            if new:
+                pieces += b"%b%b:" % (b"," if any_kept else b"", _encode(name)), *new
                 any_kept = True
         pieces.append(view[end:])
         return pieces

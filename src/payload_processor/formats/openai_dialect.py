@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from payload_processor.formats.neutral.arguments import from_input
-from payload_processor.formats.neutral.conversation import digest, joined_text
+from payload_processor.formats.neutral.conversation import joined_text
+from payload_processor.formats.neutral.cutting import head, partition
 from payload_processor.formats.neutral.fields import Fields
+from payload_processor.formats.neutral.index import index_of
 from payload_processor.formats.neutral.media import media_type_of
 from payload_processor.formats.neutral.packing import (
     collect,
@@ -26,8 +28,14 @@ from payload_processor.formats.neutral.request import (
     ToolResult,
     invalid,
 )
-from payload_processor.formats.neutral.schemas import fits_openai_strict, parameters_of, strict_for_openai
-from payload_processor.formats.neutral.strings import Json, String, join, partition, present
+from payload_processor.formats.neutral.schemas import (
+    fits_openai_strict,
+    parameters_of,
+    strict_for_openai,
+    with_defaults,
+)
+from payload_processor.formats.neutral.strings import Json, String, digest, join, present, with_paragraph
+from payload_processor.formats.neutral.walking import Object
 from payload_processor.formats.openai_models import is_reasoning_model
 from payload_processor.formats.usage import Usage
 
@@ -51,7 +59,7 @@ def read_settings(body: Fields, request: Request) -> None:
     body.ignore_default("top_logprobs", b"0")
     body.refuse("top_logprobs", "moderation")
     for name, setting in {**_SETTINGS, "user": Setting.USER}.items():
-        request.settings.put(setting, body.get(name, str), name)
+        request.settings.put(setting, body.text(name, None), name)
     if body.get("parallel_tool_calls", bool) is False and request.tools:
         request.settings.put(Setting.PARALLEL_CALLS, False, "parallel_tool_calls")
 
@@ -61,9 +69,9 @@ def read_effort(fields: Fields, name: str) -> Thinking | None:
     return Thinking(fields.field(name), effort) if effort else None
 
 
-def read_tool(entry: Fields, kind: str, spec: Fields) -> Tool:
+def read_tool(entry: Fields, kind: String, spec: Fields) -> Tool:
     """`spec` holds the tool's members: Chat nests them in the entry and Responses does not."""
-    tool = Tool(spec.required("name"), spec.path, spec.checked_string("description"), _FREEFORM_SCHEMA)
+    tool = Tool(spec.required("name"), spec.path, spec.text("description"), _FREEFORM_SCHEMA)
     if kind == "function":
         tool.schema, tool.strict = spec.object_text("parameters"), bool(spec.get("strict", bool))
         return with_cache_marker(entry, tool)
@@ -71,17 +79,22 @@ def read_tool(entry: Fields, kind: str, spec: Fields) -> Tool:
     form = spec.child("format")
     if form.text("type") == "grammar":
         grammar = form if form.peek("grammar") is None else form.child("grammar")
-        rules = f"The input must match this {grammar.text('syntax')} grammar:\n{grammar.text('definition')}"
-        tool.description = f"{tool.description}\n\n{rules}".lstrip()
+        rules = [
+            "The input must match this ",
+            grammar.text("syntax"),
+            " grammar:\n",
+            grammar.text("definition"),
+        ]
+        tool.description = with_paragraph(tool.description, join("", rules))
         spec.dropped.add(form.path)
     return with_cache_marker(entry, tool)
 
 
-def read_call(call_id: str, spec: Fields, *, freeform: bool) -> ToolCall:
+def read_call(call_id: String, spec: Fields, *, freeform: bool) -> ToolCall:
     name, namespace = spec.required("name"), spec.text("namespace")
     if freeform:
-        return ToolCall(call_id, name, from_input(spec.checked_string("input")), namespace)
-    return ToolCall(call_id, name, spec.checked_string("arguments"), namespace)
+        return ToolCall(call_id, name, from_input(spec.text("input")), namespace)
+    return ToolCall(call_id, name, spec.text("arguments"), namespace)
 
 
 def read_tool_choice(body: Fields, request: Request, *, nested: bool) -> None:
@@ -93,8 +106,8 @@ def read_tool_choice(body: Fields, request: Request, *, nested: bool) -> None:
         if kind != "allowed_tools":
             request.tool_choice = ToolChoice("required", *_tool_named(choice, kind, nested))
             return
-        allowed = choice.child(kind) if nested else choice
-        names = {_tool_named(each, each.text("type"), nested) for each in allowed.each("tools")}
+        allowed = choice.child("allowed_tools") if nested else choice
+        names = index_of(_tool_named(each, each.text("type"), nested) for each in allowed.each("tools"))
         kept = (tool for tool in draining(request.tools) if (tool.name, tool.namespace) in names)
         request.tools = collect(Tool, kept)
         request.tool_choice = _choice_of(allowed.choice("mode", ("auto", "required")))
@@ -104,10 +117,10 @@ def _choice_of(mode: str | None) -> ToolChoice:
     return ToolChoice("none" if mode == "none" else "required" if mode == "required" else "auto")
 
 
-def _tool_named(entry: Fields, kind: str, nested: bool) -> tuple[str, str]:
+def _tool_named(entry: Fields, kind: String, nested: bool) -> tuple[String, String]:
     if kind not in ("function", "custom"):
         raise entry.unknown_type(kind)
-    spec = entry.child(kind) if nested else entry
+    spec = entry.child(str(kind)) if nested else entry
     return spec.required("name"), spec.text("namespace")
 
 
@@ -119,16 +132,16 @@ def read_output_format(form: Fields, *, nested: bool) -> OutputFormat | None:
         return OutputFormat(form.path)
     if kind != "json_schema":
         raise form.unknown_type(kind)
-    spec = form.child(kind) if nested else form
+    spec = form.child("json_schema") if nested else form
     name, strict = spec.text("name") or "response", bool(spec.get("strict", bool))
-    return OutputFormat(form.path, spec.tree("schema"), name, spec.get("description", str), strict)
+    return OutputFormat(form.path, spec.tree("schema"), name, spec.text("description"), strict)
 
 
 def read_image(fields: Fields, url_member: str) -> Media:
     fields.refuse("file_id")
     fields.ignore_default("detail", b'"auto"')
     image = media_at("image", fields.path, fields.string(url_member))
-    image.detail = fields.get("detail", str)
+    image.detail = fields.text("detail")
     return image
 
 
@@ -146,7 +159,7 @@ def read_audio(fields: Fields) -> Media:
     form, data = fields.required("format"), fields.string("data")
     if not data:
         raise invalid(fields.field("data"), "is required")
-    return Media("audio", fields.path, f"audio/{form}", data)
+    return Media("audio", fields.path, join("/", ["audio", form]), data)
 
 
 def write_settings(request: Request, effort: str | None) -> Json:
@@ -156,7 +169,7 @@ def write_settings(request: Request, effort: str | None) -> Json:
         request.dropped.add("prefill")
     user = settings.take(Setting.USER)
     members = present(
-        user=digest(user, _MAX_USER_CHARS) if user and len(user) > _MAX_USER_CHARS else user,
+        user=digest(user, _MAX_USER_CHARS) if user and len(head(user)) > _MAX_USER_CHARS else user,
         parallel_tool_calls=settings.take(Setting.PARALLEL_CALLS) if request.tools else None,
         **{name: settings.take(setting) for name, setting in _SETTINGS.items()},
     )
@@ -171,12 +184,12 @@ def write_settings(request: Request, effort: str | None) -> Json:
 def write_function(tool: Tool, request: Request) -> Json:
     return {
         **present(name=tool.name, description=tool.description),
-        "parameters": {"properties": {}, **parameters_of(tool, request)},
+        "parameters": with_defaults(parameters_of(tool, request), properties={}),
         "strict": strict_for_openai(tool, request),
     }
 
 
-def write_json_schema(output: OutputFormat, schema: Json, request: Request) -> Json:
+def write_json_schema(output: OutputFormat, schema: Object, request: Request) -> Json:
     strict = output.strict and fits_openai_strict(schema)
     if output.strict and not strict:
         request.dropped.add(f"{output.field}.strict")

@@ -1,28 +1,28 @@
 """Any client's request into any provider's, by way of the neutral one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from payload_processor.formats.chat import read_request as chat_client
 from payload_processor.formats.chat import write_request as chat
 from payload_processor.formats.converse import write_request as converse
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.gemini import write_request as gemini
+from payload_processor.formats.json_object import JsonObject
 from payload_processor.formats.messages import read_request as messages_client
 from payload_processor.formats.messages import write_request as messages
 from payload_processor.formats.names import ApiFormat
-from payload_processor.formats.neutral.conversation import provider_tool_name
+from payload_processor.formats.neutral.client_tools import client_tools
 from payload_processor.formats.neutral.fields import Members
 from payload_processor.formats.neutral.output_limits import most_output_tokens
-from payload_processor.formats.neutral.pacing import LONG_REQUEST_BYTES
-from payload_processor.formats.neutral.pieces import (
-    Piece,
-    encode_pieces,
-)
-from payload_processor.formats.neutral.reply import ClientTool, ReplyPlan
-from payload_processor.formats.neutral.request import Request, Setting, invalid
+from payload_processor.formats.neutral.pacing import current_pace
+from payload_processor.formats.neutral.pieces import encode_pieces
+from payload_processor.formats.neutral.reply import ReplyPlan
+from payload_processor.formats.neutral.request import Request, Setting
+from payload_processor.formats.neutral.storage import Bytes, readable
 from payload_processor.formats.neutral.strings import Json
+from payload_processor.formats.neutral.walking import TooMuch
 from payload_processor.formats.responses import read_request as responses_client
 from payload_processor.formats.responses import write_request as responses
 
@@ -53,7 +53,9 @@ class Destination(Struct, frozen=True):
 
 class Translated(Struct, frozen=True):
     # Some pieces are slices of the client's body.
-    body: list[Piece]
+    body: Sequence[Bytes]
+    # The same body by member, after a long translation, so that reading one does not join them all.
+    fields: JsonObject | None
     # The client's names for the hints that did not reach the provider as given, sorted.
     dropped: list[str]
     plan: ReplyPlan
@@ -63,26 +65,28 @@ def can_translate(client: ApiFormat, provider: ApiFormat) -> bool:
     return client in REQUEST_READERS and provider in _WRITERS
 
 
-def is_long(members: Members) -> bool:
-    return sum(map(len, members.values())) > LONG_REQUEST_BYTES
-
-
 def translate_request(
     client: ApiFormat, members: Members, to: Destination, *, client_model: str, created: int, nonce: str
 ) -> Translated:
     """Raises Refusal. The body's `model` must be the provider's name for the model already.
 
-    A request that `is_long` is for `pacing.long_translation`: the result is the same, in far less memory.
+    A long request is for `pacing.long_translation`: the result is the same, in far less memory.
     """
     try:
         request = REQUEST_READERS[client](members)
         request.settings.cap(Setting.MAX_TOKENS, most_output_tokens(request.model))
-        tools = _client_tools(request)
+        tools = client_tools(request.tools)
         if not request.tools:
             if request.tool_choice and request.tool_choice.mode == "required":
                 request.dropped.add("tool_choice")
             request.tool_choice = None
-        body = encode_pieces({**_write(request, to), **to.extra})
+        written = {**_write(request, to), **to.extra}
+        fields = _by_member(written) if current_pace() else None
+        body = fields.pieces() if fields else readable(encode_pieces(written))
+    except (DecodeError, UnicodeDecodeError, TooMuch) as error:
+        # A long schema is read while it is used.
+        cause = f"has {error}" if isinstance(error, TooMuch) else "cannot be read"
+        raise Refusal(Code.BadRequest, f"a JSON Schema in the request {cause}") from None
     except RecursionError:
         # A schema that could just be read can be too deep to write, inside the provider's envelope.
         raise Refusal(Code.BadRequest, "a JSON Schema in the request is nested too deeply") from None
@@ -98,20 +102,14 @@ def translate_request(
         stops=request.stops,
         echo=request.echo,
     )
-    return Translated(body, [] if to.count_tokens else sorted(request.dropped.names), plan)
+    return Translated(body, fields, [] if to.count_tokens else request.dropped.names(), plan)
 
 
-def _client_tools(request: Request) -> dict[str, ClientTool]:
-    """Those that the provider knows by another name, or as another kind."""
-    tools, names = {}, set()
-    for tool in request.tools:
-        name = provider_tool_name(tool.name, tool.namespace)
-        if name in names:
-            raise invalid(tool.field, "has the name of an earlier tool")
-        names.add(name)
-        if name != tool.name or tool.namespace or tool.freeform:
-            tools[name] = ClientTool(tool.name, tool.namespace, tool.freeform)
-    return tools
+def _by_member(written: Json) -> JsonObject:
+    fields = JsonObject(b"{}")
+    for name, value in written.items():
+        fields.set_pieces(name, encode_pieces(value))
+    return fields
 
 
 def _write(request: Request, to: Destination) -> Json:

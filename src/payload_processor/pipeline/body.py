@@ -11,6 +11,7 @@ from payload_processor.formats.compression import CorruptData, decoder_for, is_i
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.json_object import Bytes, JsonError, JsonObject, opens_object
 from payload_processor.formats.json_scan import depth_exceeds
+from payload_processor.formats.neutral.storage import Piece, joined, readable
 from payload_processor.pipeline.headers import Headers
 from payload_processor.pipeline.limits import Holding, Limits
 
@@ -23,6 +24,8 @@ _WIDE_JSON = re.compile(rb"(?:\xff\xfe|(?:\0\0)?\xfe\xff)[\0\s]*\{|\0[\0\s]*\{\0
 _SETTING_BYTES = 64 << 10
 # Go's servers match keys in any case, so they could serve a model that we did not route by.
 _MISSPELT = frozenset(map("".join, itertools.product("mM", "oO", "dD", "eE", "lL"))) - {"model"}
+# A larger body is not kept beside the copy that `read` makes of it.
+_REREAD_BYTES = 256 << 10
 _NO_VALUE = re.compile(rb"\s*+(?:null\s*+)?")
 
 
@@ -38,12 +41,14 @@ def too_large(limit: int) -> Refusal:
 class Body:
     """Reading a field that cannot be read, or writing one that cannot be written, refuses the request."""
 
-    __slots__ = ("_fields", "_pieces", "_replaced")
+    __slots__ = ("__weakref__", "_edited", "_fields", "_pieces", "_replaced", "_sent")
 
     def __init__(self, pieces: Sequence[Bytes] = (), fields: "JsonObject | Form | None" = None) -> None:
         self._pieces = pieces
         self._fields = fields
-        self._replaced = False
+        self._replaced = self._edited = False
+        # The client's bytes, for as long as they may go on as they came.
+        self._sent: bytes | bytearray | None = None
 
     @classmethod
     def of_json(cls, *pieces: Bytes) -> "Body":
@@ -59,7 +64,8 @@ class Body:
 
     def _parsed(self) -> "JsonObject | Form | None":
         if self._replaced and self._fields is None:
-            self._fields = JsonObject(b"".join(self._pieces))
+            whole = self._pieces[0] if len(self._pieces) == 1 else None
+            self._fields = JsonObject(whole if type(whole) is bytearray else b"".join(self._pieces))
             self._pieces = ()
         return self._fields
 
@@ -69,7 +75,7 @@ class Body:
 
     @property
     def edited(self) -> bool:
-        return self._fields is not None and self._fields.changed
+        return self._edited or (self._fields is not None and self._fields.changed)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parsed() or ())
@@ -108,6 +114,7 @@ class Body:
             fields.set(name, value)
         except ValueError as error:
             raise _bad(error) from None
+        self._sent = None
 
     def remove(self, name: str) -> None:
         fields = self._parsed()
@@ -122,14 +129,52 @@ class Body:
 
     def read(self) -> Bytes:
         """The pieces as one, which is a copy only if there are several."""
-        pieces = self.pieces()
-        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+        pieces = stored_pieces(self)
+        if len(pieces) == 1:
+            return readable(pieces)[0]
+        if sum(map(len, pieces)) <= _REREAD_BYTES or not self.is_json:
+            return b"".join(readable(pieces))
+        whole, self._edited = joined(pieces), self.edited
+        self._pieces, self._fields, self._replaced, self._sent = (whole,), None, True, None
+        return whole
+
+
+# What follows is for the stream and for translation, and is no part of the plugin interface.
+
+
+def stored_pieces(body: Body) -> Sequence[Piece]:
+    return body._fields.stored_pieces() if type(body._fields) is JsonObject else body.pieces()
+
+
+def as_sent(body: Body) -> bytes | bytearray | None:
+    """The client's bytes, perhaps compressed, unless the body has changed."""
+    return None if body.edited else body._sent
+
+
+def json_of(body: Body) -> JsonObject | None:
+    fields = body._parsed()
+    return fields if isinstance(fields, JsonObject) else None
+
+
+def forget_original(body: Body) -> None:
+    """For a body that is about to be rewritten: let go of all but the form that is read."""
+    body._sent = None
+    if fields := json_of(body):
+        fields.forget_original()
 
 
 def read_request_body(
     data: bytes | bytearray, headers: Headers, inference: bool, limits: Limits, holding: Holding
 ) -> Body:
     """Decompress and recognise a body. On an inference path, what looks like JSON must be JSON."""
+    body = _recognised(data, headers, inference, limits, holding)
+    body._sent = data
+    return body
+
+
+def _recognised(
+    data: bytes | bytearray, headers: Headers, inference: bool, limits: Limits, holding: Holding
+) -> Body:
     if not data:
         return Body()
     if (encoding := headers.get("content-encoding")) and not is_identity(encoding):

@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import trio
-from msgspec import Raw
 
 from payload_processor.actors.interleaving import interleaved
 from payload_processor.formats.compression import decodable
 from payload_processor.formats.gateway_marks import history_member, is_marked, without_marks
 from payload_processor.formats.messages.write_request import API_VERSION
 from payload_processor.formats.names import COUNT_TOKENS
-from payload_processor.formats.neutral.pacing import long_translation
+from payload_processor.formats.neutral.fields import Members
+from payload_processor.formats.neutral.pacing import LONG_REQUEST_BYTES, long_translation
 from payload_processor.formats.neutral.pieces import encode_pieces
 from payload_processor.formats.neutral.reply import ReplyPlan
+from payload_processor.formats.neutral.storage import Piece
 from payload_processor.formats.translate_reply import ReplyTranslator
-from payload_processor.formats.translate_request import Destination, can_translate, is_long, translate_request
+from payload_processor.formats.translate_request import Destination, can_translate, translate_request
 from payload_processor.formats.upstream_paths import upstream_path
+from payload_processor.pipeline.body import forget_original, json_of
 from payload_processor.pipeline.limits import Limits
 from payload_processor.plugin_api import (
     ApiFormat,
@@ -98,21 +100,20 @@ class ApiTranslation(RequestPlugin):
         request.log.verbose("request api-translation completed successfully", input=client, output=provider)
 
     async def _translate(self, request: Request, client: ApiFormat, to: Destination) -> list[str]:
-        body = request.body
-        if not body.is_json:
+        if (fields := json_of(request.body)) is None:
             raise Refusal(Code.BadRequest, "a request to translate must be a JSON object")
-        members = _members(body)
         translate = functools.partial(
             translate_request,
             client,
-            members,
+            members := fields.members(),
             to,
             client_model=request.client_model,
             created=int(time.time()),
             nonce=secrets.token_hex(10),
         )
-        translated = await self._in_steps(translate) if is_long(members) else translate()
-        request.body, request.body_format = Body.of_json(*translated.body), to.api_format
+        translated = await self._rewrite(request.body, members, translate)
+        request.body = Body(fields=translated.fields) if translated.fields else Body.of_json(*translated.body)
+        request.body_format = to.api_format
         request.reply_filter = _TranslatedReply(client, to, translated.plan, self.context.limits)
         request.headers.remove_incoming(*_STALE_REQUEST_HEADERS)
         request.headers.set("content-type", "application/json")
@@ -120,11 +121,16 @@ class ApiTranslation(RequestPlugin):
             request.headers.set("anthropic-version", API_VERSION)
         return translated.dropped
 
-    async def _in_steps(self, work: Callable[[], T]) -> T:
+    async def _rewrite(self, body: Body, members: Members, work: Callable[[], T]) -> T:
+        """Does `work` at once, or in steps if the body is long."""
+        if (size := sum(map(len, members.values()))) <= LONG_REQUEST_BYTES:
+            return work()
+
         def paced(pause: Callable[[], None]) -> T:
-            with long_translation(pause):
+            with long_translation(pause, size):
                 return work()
 
+        forget_original(body)
         give, take = self._turn
         await take.receive()
         try:
@@ -137,24 +143,18 @@ class ApiTranslation(RequestPlugin):
         targets = request.external.targets if request.external else ()
         if len(targets) < 2 or not any(_is_translated(client, target.api_format) for target in targets):
             return []
-        member = history_member(client)
-        history = request.body.raw(member)
-        if history is None or not is_marked(client, history):
+        member, fields = history_member(client), json_of(request.body)
+        if fields is None or (history := fields.raw(member)) is None or not is_marked(client, history):
             return []
-        clean, members = functools.partial(without_marks, client, history), _members(request.body)
-        long = is_long(members)
-        if (cleaned := await self._in_steps(clean) if long else clean()) is None:
+
+        def clean() -> list[Piece] | None:
+            cleaned = without_marks(client, history)
+            return None if cleaned is None else encode_pieces(cleaned)
+
+        if (pieces := await self._rewrite(request.body, fields.members(), clean)) is None:
             return []
-        if long:
-            # `set` would copy the history once more.
-            request.body = Body.of_json(*encode_pieces({**members, member: cleaned}))
-        else:
-            request.body.set(member, cleaned)
+        fields.set_pieces(member, pieces)
         return ["reasoning_signature"]
-
-
-def _members(body: Body) -> dict[str, Raw]:
-    return {name: raw for name in body if (raw := body.raw(name)) is not None}
 
 
 def _check_untranslated(request: Request) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from payload_processor.formats import openai_dialect as openai
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral import reading
+from payload_processor.formats.neutral.cutting import head
 from payload_processor.formats.neutral.fields import Fields, Members
 from payload_processor.formats.neutral.packing import Items, collect, draining, gathered, gathering
 from payload_processor.formats.neutral.request import (
@@ -31,14 +32,14 @@ def read_request(members: Members) -> Request:
     body.refuse("n", "logprobs", "audio", "functions", "function_call")
     if body.raw("web_search_options") is not None:
         raise untranslatable("web_search_options")
-    if set(body.strings("modalities")) - {"text"}:
+    if any(modality != "text" for modality in body.strings("modalities")):
         raise untranslatable("modalities")
     request.turns = collect(Turn, _turns(body))
     request.tools = collect(Tool, map(_tool, body.each("tools")))
     openai.read_tool_choice(body, request, nested=True)
     openai.read_settings(body, request)
     reading.read_max_tokens(body, request, "max_completion_tokens", "max_tokens")
-    request.settings.put(Setting.VERBOSITY, body.get("verbosity", str), "verbosity")
+    request.settings.put(Setting.VERBOSITY, body.text("verbosity", None), "verbosity")
     request.stops = reading.read_stops(body, "stop")
     request.output = openai.read_output_format(body.child("response_format"), nested=True)
     request.thinking = openai.read_effort(body, "reasoning_effort")
@@ -49,7 +50,7 @@ def _kind(entry: Fields) -> str:
     kind = entry.text("type") or "function"
     if kind not in ("function", "custom"):
         raise entry.unknown_type(kind)
-    return kind
+    return str(kind)
 
 
 def _tool(entry: Fields) -> Tool:
@@ -98,7 +99,7 @@ def _content(message: Fields, *, media: bool) -> Items[Any]:
 
 
 def _part(part: Fields, media: bool) -> Text | Media:
-    match kind := part.text("type"):
+    match kind := head(part.text("type")):
         case "text" | "refusal":
             return Text(part.prose(kind))
         case "image_url" if media and part.is_string(kind):

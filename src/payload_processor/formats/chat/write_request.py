@@ -7,6 +7,7 @@ from payload_processor.formats import openai_dialect as openai
 from payload_processor.formats.neutral import media as files
 from payload_processor.formats.neutral.arguments import as_string
 from payload_processor.formats.neutral.conversation import UNSIGNED_CALL, arrange, joined_text
+from payload_processor.formats.neutral.cutting import head
 from payload_processor.formats.neutral.packing import (
     Items,
     draining,
@@ -101,7 +102,7 @@ def _user_messages(parts: Items[Part]) -> Iterator[Json]:
             text = openai.result_text(part)
             # A tool message holds only text, so its files follow in a user message.
             if attached:
-                said.append(Text(f"Files from the result of tool call {part.call_id}:"))
+                said.append(Text(join("", ["Files from the result of tool call ", part.call_id, ":"])))
                 said.extend(draining(attached))
                 text = text or "The result is in the files that follow."
             yield {"role": "tool", "tool_call_id": part.call_id, "content": text}
@@ -143,12 +144,11 @@ def _part(part: Text | Media) -> Json:
     if part.kind == "image":
         detail = "high" if part.detail == "original" else part.detail
         return {"type": "image_url", "image_url": present(url=files.url_of(part), detail=detail)}
-    if part.media_type in _AUDIO_FORMATS:
-        audio = {"data": part.data, "format": _AUDIO_FORMATS[part.media_type]}
-        return {"type": "input_audio", "input_audio": audio}
+    if form := _AUDIO_FORMATS.get(head(part.media_type)):
+        return {"type": "input_audio", "input_audio": {"data": part.data, "format": form}}
     if files.holds_text(part):
-        heading = f"{part.name}\n\n".removeprefix("\n\n")
-        return {"type": "text", "text": join("", [heading, files.text_of(part)])}
+        heading = [part.name] if part.name else []
+        return {"type": "text", "text": join("\n\n", [*heading, files.text_of(part)])}
     if part.url or part.kind == "audio":
         raise files.unsupported(part)
     return {

@@ -4,13 +4,13 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-import msgspec
-
 from payload_processor.formats.messages import claude
 from payload_processor.formats.neutral import conversation, schemas
 from payload_processor.formats.neutral import media as files
 from payload_processor.formats.neutral.arguments import as_object, as_written
 from payload_processor.formats.neutral.conversation import FILLER
+from payload_processor.formats.neutral.cutting import head
+from payload_processor.formats.neutral.index import new_index
 from payload_processor.formats.neutral.packing import (
     Items,
     collect,
@@ -39,6 +39,7 @@ from payload_processor.formats.neutral.request import (
     Turn,
 )
 from payload_processor.formats.neutral.strings import Json, is_blank, join, present
+from payload_processor.formats.neutral.trees import as_text
 
 # `us.amazon.nova-pro-v1:0`. A name without a maker, such as an inference profile's ARN, is taken for Claude.
 _MAKER = re.compile(r"(?:^|/)(?:[a-z-]{2,6}\.)?([a-z0-9]+)\.[a-z]")
@@ -74,12 +75,12 @@ def write_request(request: Request) -> Json:
     text_format = _text_format(request) if maker != "amazon" else None
     if request.output and not text_format:
         system.append(schemas.json_instruction(request.output, request))
-    content, tools = _Content(request, maker), _declared_tools(request)
+    content, tools = _Content(request, maker), request.tools or collect(Tool, _called_tools(request))
     return present(
         system=content.blocks(draining(system)),
         messages=array(message for turn in draining(request.turns) for message in content.messages(turn)),
         inferenceConfig=inference,
-        toolConfig=_tool_config(request, tools, may_be_strict=maker != "amazon"),
+        toolConfig=_tool_config(request, draining(tools), may_be_strict=maker != "amazon"),
         outputConfig=present(textFormat=text_format),
         additionalModelRequestFields=additional,
         # Claude says which stop sequence it met only when asked.
@@ -138,7 +139,7 @@ def _text_format(request: Request) -> Json | None:
     schema = output and schemas.claude_output_schema(output, request)
     if not output or not schema:
         return None
-    definition = {"name": output.name, "schema": msgspec.json.encode(schema).decode()}
+    definition = {"name": output.name, "schema": as_text(schema)}
     return {"type": "json_schema", "structure": {"jsonSchema": definition}}
 
 
@@ -157,7 +158,7 @@ def _retold(parts: Items[Part]) -> Iterator[Part]:
             told = [f"[Called {part.name} ({part.id}) with ", as_written(part.arguments), "]"]
             yield Text(join("", told), cache=part.cache)
         elif isinstance(part, ToolResult):
-            heading = f"[{'Error from' if part.is_error else 'Result of'} {part.call_id}]"
+            heading = join("", ["[Error from " if part.is_error else "[Result of ", part.call_id, "]"])
             attached, texts = split(part.parts, Media)
             yield Text(join("\n", [heading, conversation.joined_text(texts)]), cache=part.cache)
             yield from draining(attached)
@@ -169,14 +170,13 @@ def _cache_point(marker: CacheMarker) -> Json:
     return {"cachePoint": present(type="default", ttl=marker.ttl)}
 
 
-def _declared_tools(request: Request) -> Iterable[Tool]:
-    if request.tools:
-        return draining(request.tools)
-    # A history with calls must declare tools, though the client offers none any more.
-    called = (part.name for turn in request.turns for part in turn.parts if isinstance(part, ToolCall))
-    return (
-        Tool(name, "tools", "No longer available. Do not call it.", b"{}") for name in dict.fromkeys(called)
-    )
+def _called_tools(request: Request) -> Iterator[Tool]:
+    """A history with calls must declare tools, though the client offers none any more."""
+    seen = new_index()
+    for part in (part for turn in request.turns for part in turn.parts):
+        if isinstance(part, ToolCall) and part.name not in seen:
+            seen[part.name] = 0
+            yield Tool(part.name, "tools", "No longer available. Do not call it.", b"{}")
 
 
 def _tool_config(request: Request, tools: Iterable[Tool], *, may_be_strict: bool) -> Json:
@@ -276,7 +276,7 @@ class _Content:
     def _file(self, media: Media) -> Json:
         if media.detail:
             self._request.dropped.add(f"{media.field}.detail")
-        known = _FORMATS[media.kind].get(media.media_type)
+        known = _FORMATS[media.kind].get(head(media.media_type))
         form = known or ("txt" if media.kind == "document" and files.holds_text(media) else None)
         # Not even `s3://`: Bedrock would read it with the gateway's credentials, for any caller.
         if media.url or form is None:
@@ -285,6 +285,6 @@ class _Content:
         if media.kind == "document":
             # Names must be unique in the conversation.
             self._documents += 1
-            name = _NOT_IN_A_DOCUMENT_NAME.sub(" ", media.name[:_MAX_DOCUMENT_NAME_CHARS]).strip()
+            name = _NOT_IN_A_DOCUMENT_NAME.sub(" ", head(media.name)[:_MAX_DOCUMENT_NAME_CHARS]).strip()
             block["name"] = f"{name or 'Document'} ({self._documents})"
         return block

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from payload_processor.formats.neutral import conversation, schemas
 from payload_processor.formats.neutral.arguments import as_object
+from payload_processor.formats.neutral.cutting import head
 from payload_processor.formats.neutral.media import unsupported
 from payload_processor.formats.neutral.packing import (
     draining,
@@ -28,7 +29,8 @@ from payload_processor.formats.neutral.request import (
     Turn,
     invalid,
 )
-from payload_processor.formats.neutral.strings import Json, present
+from payload_processor.formats.neutral.strings import Json, String, present
+from payload_processor.formats.neutral.walking import Object
 
 _MAX_STOPS = 5
 _INT32 = 1 << 31
@@ -54,11 +56,7 @@ def write_request(request: Request) -> Json:
     if (output := request.output) and request.tools and not modern:
         system.append(schemas.json_instruction(output, request))
     elif output:
-        schema = schemas.described_schema(output)
-        for each in schemas.subschemas(schema):
-            each.pop("$schema", None)
-            if "const" in each:
-                each["enum"] = [each.pop("const")]
+        schema = schemas.edited(schemas.described_schema(output), _fit_schema)
         config |= present(responseMimeType="application/json", responseJsonSchema=schema)
     calling = _calling(request) if request.tools else None
     declarations = array(_declaration(tool, request) for tool in draining(request.tools))
@@ -69,6 +67,12 @@ def write_request(request: Request) -> Json:
         toolConfig=present(functionCallingConfig=calling),
         generationConfig=config,
     )
+
+
+def _fit_schema(schema: Object) -> None:
+    schema.pop("$schema", None)
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
 
 
 def write_count_request(request: Request, *, vertex: bool) -> Json:
@@ -147,7 +151,8 @@ def _calling(request: Request) -> Json | None:
 def _contents(turn: Turn, request: Request, modern: bool) -> Iterator[Json]:
     """Results have a turn of their own: Vertex takes text after one, in the same turn, for the model's."""
     results, parts = new_array(), new_array()
-    signature, first_call = "", True
+    signature: String = ""
+    first_call = True
     for part in draining(turn.parts):
         match part:
             case Reasoning():
@@ -190,7 +195,7 @@ def _file(media: Media, request: Request) -> Json:
         request.dropped.add(f"{media.field}.detail")
     if media.url:
         # Not `gs://`: Vertex would read it with the gateway's credentials, for any caller.
-        if not media.url.lower().startswith(("https://", "http://")):
+        if not head(media.url).lower().startswith(("https://", "http://")):
             raise unsupported(media)
         return {"fileData": {"mimeType": media.media_type, "fileUri": media.url}}
     return {"inlineData": {"mimeType": media.media_type, "data": media.data}}

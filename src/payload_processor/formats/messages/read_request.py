@@ -29,7 +29,7 @@ from payload_processor.formats.neutral.request import (
     Turn,
     invalid,
 )
-from payload_processor.formats.neutral.strings import is_short, join
+from payload_processor.formats.neutral.strings import String, is_short, join
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 # Claude Code opens its prompt with this. It differs each time, which defeats caches, and Bedrock rejects it.
@@ -49,14 +49,14 @@ def read_request(members: Members) -> Request:
         raise invalid("messages", "is required")
     role: Role = "system"
     for message in body.each("messages"):
-        role = _ROLES[message.choice("role", _ROLES) or message.required("role")]
+        role = _ROLES[message.required_choice("role", _ROLES)]
         turns.append(Turn(role, _parts(message, "content", role)))
     request.turns, request.prefill = gathered(turns), role == "assistant"
     request.tools = collect(Tool, map(_tool, body.each("tools")))
     _read_tool_choice(body, request)
     reading.read_max_tokens(body, request, "max_tokens")
     request.stops = reading.read_stops(body, "stop_sequences")
-    request.settings.put(Setting.USER, body.child("metadata").get("user_id", str), "metadata.user_id")
+    request.settings.put(Setting.USER, body.child("metadata").text("user_id", None), "metadata.user_id")
     config = body.child("output_config")
     request.thinking = _thinking(body.child("thinking"), config)
     request.output = _output(config, "format") or _output(body, "output_format")
@@ -117,7 +117,7 @@ def _nested(holder: Fields, only: tuple[str, ...] = ()) -> Items[Content]:
     return gathered(parts)
 
 
-def _content(block: Fields, kind: str) -> Items[Content]:
+def _content(block: Fields, kind: String) -> Items[Content]:
     parts: Items[Content]
     match kind:
         case "text":
@@ -129,17 +129,18 @@ def _content(block: Fields, kind: str) -> Items[Content]:
         case "document":
             parts = _document(block)
         case "search_result":
-            parts = _under([f"{block.text('title')}\n{block.text('source')}"], _nested(block, ("text",)))
+            heading = join("\n", [block.text("title"), block.text("source")])
+            parts = _under([heading], _nested(block, ("text",)))
         case "tool_reference":
             # Deferred tools are all sent at once, so the one that a search found is already there.
-            parts = [Text(f"The tool {block.required('tool_name')} is available.")]
+            parts = [Text(join(" ", ["The tool", block.required("tool_name"), "is available."]))]
         case _:
             raise block.unknown_type(kind)
     reading.mark_last(block, parts)
     return parts
 
 
-def _under(heading: list[str], parts: Items[Content]) -> Items[Content]:
+def _under(heading: list[String], parts: Items[Content]) -> Items[Content]:
     for line in reversed(heading):
         parts.insert(0, Text(line))
     return parts
@@ -159,7 +160,7 @@ def _document(block: Fields) -> Items[Content]:
     return [Text(context), document] if context else [document]
 
 
-def _file(source: Fields, kind: str, *, image: bool) -> Media:
+def _file(source: Fields, kind: String, *, image: bool) -> Media:
     if kind == "url":
         return reading.media_at("image" if image else "document", source.path, source.string("url"))
     if kind != "base64":
@@ -174,7 +175,7 @@ def _tool(entry: Fields) -> Tool:
     # Anthropic's own tools have a dated type and no schema: only Claude knows what they take.
     if (kind := entry.text("type")) not in ("", "custom"):
         raise entry.unknown_type(kind)
-    name, description = entry.required("name"), entry.checked_string("description")
+    name, description = entry.required("name"), entry.text("description")
     tool = Tool(name, entry.path, description, entry.object_text("input_schema"))
     tool.strict = bool(entry.get("strict", bool))
     return reading.with_cache_marker(entry, tool)

@@ -7,6 +7,7 @@ from payload_processor.formats.messages import claude
 from payload_processor.formats.neutral import conversation, schemas
 from payload_processor.formats.neutral import media as files
 from payload_processor.formats.neutral.arguments import as_object
+from payload_processor.formats.neutral.cutting import head
 from payload_processor.formats.neutral.packing import (
     Items,
     collect,
@@ -29,7 +30,7 @@ from payload_processor.formats.neutral.request import (
     ToolCall,
     ToolResult,
 )
-from payload_processor.formats.neutral.strings import Json, String, is_blank, present
+from payload_processor.formats.neutral.strings import Json, String, digest, is_blank, present
 
 API_VERSION = "2023-06-01"
 _MAX_USER_CHARS = 256
@@ -77,10 +78,11 @@ def write_vertex_request(request: Request) -> Json:
     return body
 
 
-def _user(request: Request) -> str | None:
-    user: str | None = request.settings.take(Setting.SAFETY_IDENTIFIER) or request.settings.take(Setting.USER)
+def _user(request: Request) -> str:
+    user = request.settings.take(Setting.SAFETY_IDENTIFIER) or request.settings.take(Setting.USER) or ""
+    start = head(user)
     # Anthropic rejects an id that looks like an email address.
-    return conversation.digest(user, 64) if user and ("@" in user or len(user) > _MAX_USER_CHARS) else user
+    return digest(user, 64) if "@" in start or len(start) > _MAX_USER_CHARS else start
 
 
 def _marked(block: Json, marked: Cacheable) -> Json:

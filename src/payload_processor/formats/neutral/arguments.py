@@ -1,5 +1,6 @@
 """A tool call's arguments, which some APIs hold as an object and others as JSON text inside a string."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw
 
-from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, Piece, between_quotes
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, between_quotes, buffered
+from payload_processor.formats.neutral.storage import Piece, restored
 from payload_processor.formats.neutral.strings import (
     LongString,
     String,
@@ -33,19 +35,20 @@ def from_value(raw: Raw) -> Arguments:
     if len(raw) <= LONG_BYTES:
         return compact(raw)
     deque(decoded([memoryview(raw)]), maxlen=0)
-    pieces: list[Piece] = []
-    for runs, outside in between_quotes(memoryview(raw)):
+    return Encoded(buffered(_without_spaces(memoryview(raw))))
+
+
+def _without_spaces(text: memoryview) -> Iterator[bytes]:
+    for runs, outside in between_quotes(text):
         runs[outside] = [run.translate(None, b" \t\r\n") for run in runs[outside]]
-        if piece := b'"'.join(runs).replace(b"\1", b'\\"').replace(b"\0", b"\\\\"):
-            pieces.append(piece)
-    return Encoded(pieces)
+        yield b'"'.join(runs).replace(b"\1", b'\\"').replace(b"\0", b"\\\\")
 
 
 def from_input(text: String) -> Arguments:
     """A free-form tool's text, as the one parameter of a function."""
     if isinstance(text, str):
         return msgspec.json.encode({"input": text}).decode()
-    return Encoded([b'{"input":"', *map(escaped, text.texts()), b'"}'])
+    return Encoded(buffered(itertools.chain([b'{"input":"'], map(escaped, text.texts()), [b'"}'])))
 
 
 def as_written(arguments: Arguments) -> String:
@@ -66,7 +69,7 @@ def as_string(arguments: Arguments) -> String:
 def as_object(arguments: Arguments) -> object:
     """For APIs whose arguments are an object. Text that is not one is kept inside one."""
     if isinstance(arguments, Encoded):
-        if arguments.pieces[0][0] == ord("{"):
+        if restored(arguments.pieces[0])[0] == ord("{"):
             return arguments
     else:
         short = isinstance(arguments, str)

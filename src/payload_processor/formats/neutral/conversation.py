@@ -1,26 +1,18 @@
 """Puts a conversation into the order and the spelling that providers insist on, losing nothing."""
 
 import base64
-import hashlib
 import itertools
 import re
 from array import array
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
-from payload_processor.formats.neutral.packing import (
-    Items,
-    Page,
-    collect,
-    draining,
-    editing,
-    gathered,
-    gathering,
-    stow,
-    unstow,
-)
+from payload_processor.formats.neutral.cutting import partition, tail
+from payload_processor.formats.neutral.index import Numbers, new_index
+from payload_processor.formats.neutral.media import from_base64
+from payload_processor.formats.neutral.ordering import in_order
+from payload_processor.formats.neutral.packing import Items, collect, draining, editing, gathered, gathering
 from payload_processor.formats.neutral.request import (
     Part,
     Reasoning,
@@ -32,7 +24,7 @@ from payload_processor.formats.neutral.request import (
     ToolResult,
     Turn,
 )
-from payload_processor.formats.neutral.strings import String, is_blank, join, stripped
+from payload_processor.formats.neutral.strings import String, decoded, digest, is_blank, join, stripped
 
 # Stands where a provider needs some text and the client gave none.
 FILLER = "."
@@ -47,14 +39,12 @@ SIGNED = "__sig__"
 _ROLE = attrgetter("role")
 
 
-def digest(text: str, length: int) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:length]
-
-
-def provider_tool_name(name: str, namespace: str = "") -> str:
+def provider_tool_name(name: String, namespace: String = "") -> str:
     """The same for every request, so that prompts stay cacheable."""
-    full = f"{namespace}__{name}" if namespace else name
-    return full if _TOOL_NAME.fullmatch(full) else f"_{_NOT_PLAIN.sub('_', full[-54:])}_{digest(full, 8)}"
+    full = join("__", [namespace, name]) if namespace else name
+    if isinstance(full, str) and _TOOL_NAME.fullmatch(full):
+        return full
+    return f"_{_NOT_PLAIN.sub('_', tail(full)[-54:])}_{digest(full, 8)}"
 
 
 def signed_call_id(call_id: str, signature: str) -> str:
@@ -62,13 +52,16 @@ def signed_call_id(call_id: str, signature: str) -> str:
     return call_id + SIGNED + base64.urlsafe_b64encode(signature.encode()).decode().rstrip("=")
 
 
-def split_call_id(call_id: str) -> tuple[str, str]:
+def split_call_id(call_id: String) -> tuple[String, String]:
     """The id as it was before `signed_call_id`, and its signature if it has one."""
-    bare, _, signature = call_id.partition(SIGNED)
+    bare, signature = partition(call_id, SIGNED, anywhere=True)
     if not signature:
         return call_id, ""
     try:
-        return bare, base64.urlsafe_b64decode(signature + "==").decode()
+        if isinstance(signature, str):
+            return bare, base64.urlsafe_b64decode(signature + "==").decode()
+        letters = (text.replace("-", "+").replace("_", "/") for text in signature.texts())
+        return bare, join("", decoded(from_base64(itertools.chain(letters, ["=="]))))
     except ValueError:
         return call_id, ""
 
@@ -76,7 +69,7 @@ def split_call_id(call_id: str) -> tuple[str, str]:
 class _Answers:
     """Pairs results with calls, which are numbered as they come."""
 
-    __slots__ = ("_later", "_numbers", "_results", "_waiting", "answered", "first_of_turn")
+    __slots__ = ("_behind", "_last", "_numbers", "_results", "_waiting", "answered", "first_of_turn")
 
     def __init__(self) -> None:
         # For each call, whether it has a result.
@@ -85,42 +78,42 @@ class _Answers:
         self._results, self._numbers = gathering(ToolResult), array("I")
         # The number of the current turn's first call.
         self.first_of_turn = 0
-        # By the client's id: the call that is next to be answered, and those behind it.
-        self._waiting: dict[str, int] = {}
-        self._later: dict[str, deque[int]] = {}
+        # By the client's id, the call that is next to be answered.
+        self._waiting = new_index()
+        # For each call: the one behind it with the same id, or 0, and for a waiting one the last of those.
+        self._behind, self._last = array("I"), array("I")
 
     def expect(self, call: ToolCall) -> None:
-        # Calls of one turn that share an id are answered in order; an older one is left unanswered.
-        if self._waiting.get(call.id, -1) >= self.first_of_turn:
-            self._later.setdefault(call.id, deque()).append(len(self.answered))
-        else:
-            self._waiting[call.id] = len(self.answered)
-            self._later.pop(call.id, None)
+        number, waiting = len(self.answered), self._waiting.get(call.id)
         self.answered.append(False)
+        self._behind.append(0)
+        self._last.append(number)
+        # Calls of one turn that share an id are answered in order; an older one is left unanswered.
+        if waiting is not None and waiting >= self.first_of_turn:
+            self._behind[self._last[waiting]] = number
+            self._last[waiting] = number
+        else:
+            self._waiting[call.id] = number
 
     def take(self, result: ToolResult) -> bool:
-        number = self._waiting.pop(result.call_id, None)
+        number = self._waiting.get(result.call_id)
         if number is None:
             return False
-        if later := self._later.get(result.call_id):
-            self._waiting[result.call_id] = later.popleft()
+        if behind := self._behind[number]:
+            self._waiting[result.call_id], self._last[behind] = behind, self._last[number]
+        else:
+            del self._waiting[result.call_id]
         self.answered[number] = True
         self._results.append(result)
         self._numbers.append(number)
         return True
 
-    def in_order(self) -> Iterator[ToolResult | None]:
+    def by_call(self) -> Iterator[ToolResult | None]:
         """Each call's result, once all have come."""
-        self._waiting.clear()
-        arrivals = zip(self._numbers, draining(gathered(self._results)), strict=True)
-        early: dict[int, ToolResult | Page[ToolResult]] = {}
-        for number, answered in enumerate(self.answered):
-            if not answered or number in early:
-                yield unstow(early.pop(number)) if answered else None
-                continue
-            while (arrival := next(arrivals))[0] != number:
-                early[arrival[0]] = stow(arrival[1])
-            yield arrival[1]
+        del self._waiting, self._behind, self._last
+        before = array("I", itertools.accumulate(self.answered, initial=0))
+        results = in_order(gathered(self._results), array("I", map(before.__getitem__, self._numbers)))
+        return (next(results) if answered else None for answered in self.answered)
 
 
 def arrange(request: Request, call_ids: re.Pattern[str], signers: Collection[Signer]) -> None:
@@ -130,7 +123,7 @@ def arrange(request: Request, call_ids: re.Pattern[str], signers: Collection[Sig
     """
     request.turns, answers = _without_answers(request, signers)
     if answers.answered:
-        request.turns = _merged(_with_answers(request.turns, answers.in_order(), call_ids))
+        request.turns = _merged(_with_answers(request.turns, answers.by_call(), call_ids))
     for tool in editing(request.tools):
         tool.name = provider_tool_name(tool.name, tool.namespace)
     if (choice := request.tool_choice) and choice.name:
@@ -186,8 +179,7 @@ def _sendable(request: Request, turn: Turn, signers: Collection[Signer], needed:
 def _with_answers(
     turns: Items[Turn], results: Iterator[ToolResult | None], call_ids: re.Pattern[str]
 ) -> Iterator[Turn]:
-    # Not a set, which takes up to four times the memory as it grows.
-    used_ids: dict[str, None] = {}
+    used_ids = new_index()
     for turn in draining(turns):
         if turn.role != "assistant":
             yield turn
@@ -204,12 +196,12 @@ def _with_answers(
             yield Turn("user", parts)
 
 
-def _respell(call: ToolCall, call_ids: re.Pattern[str], used_ids: dict[str, None]) -> None:
+def _respell(call: ToolCall, call_ids: re.Pattern[str], used_ids: Numbers) -> None:
     call.name = provider_tool_name(call.name, call.namespace)
     call.id, call.signature = split_call_id(call.id)
-    if call.id in used_ids or not call_ids.fullmatch(call.id):
-        call.id = "call_" + digest(f"{len(used_ids)} {call.id}", 24)
-    used_ids[call.id] = None
+    if not isinstance(call.id, str) or call.id in used_ids or not call_ids.fullmatch(call.id):
+        call.id = "call_" + digest(join(" ", [str(len(used_ids)), call.id]), 24)
+    used_ids[call.id] = 0
 
 
 def _merged(turns: Iterable[Turn]) -> Items[Turn]:

@@ -2,49 +2,47 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeVar, overload
 
 import msgspec
 from msgspec import Raw
 
 from payload_processor.formats.errors import Code, Refusal
-from payload_processor.formats.neutral.pacing import OBJECT_WORK, Pace, current_pace, spend
+from payload_processor.formats.neutral.pacing import current_pace
 from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Encoded, between_quotes, slices
 from payload_processor.formats.neutral.request import Dropped, ObjectText, invalid, printable, untranslatable
-from payload_processor.formats.neutral.strings import Json, LongString, String
+from payload_processor.formats.neutral.strings import LongString, String
+from payload_processor.formats.neutral.trees import object_tree
+from payload_processor.formats.neutral.walking import Object, TooMuch, items_of, members_of
 
 T = TypeVar("T")
-# The top-level members of a request's body.
-Members = Mapping[str, Raw]
+# The text of each top-level member of a request's body.
+Members = Object
 
-# Each value costs some hundred bytes while it is translated. A long agent session has about 40,000.
+# This bounds the time that a translation takes. A long agent session has about 40,000.
 MAX_VALUES = 100_000
 # Text that is not left in place is held twice. This much is about two million tokens.
 MAX_COPIED_BYTES = 8 << 20
 # Roles, types and ids: MAX_VALUES bounds them.
 _UNCOUNTED_BYTES = 32
 
-_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
-_ITEMS = msgspec.json.Decoder(list[Raw])
-# Fractions stay as they were written; integers of any size are exact already.
-_TREE = msgspec.json.Decoder(Json, float_hook=Raw)
 _SCALARS: dict[type, tuple[msgspec.json.Decoder[Any], str]] = {
-    str: (msgspec.json.Decoder(str | None), "a string"),
     int: (msgspec.json.Decoder(int | None), "an integer"),
     float: (msgspec.json.Decoder(int | float | None), "a number"),
     bool: (msgspec.json.Decoder(bool | None), "true or false"),
 }
-_STRINGS = msgspec.json.Decoder(str | list[str])
+_string = msgspec.json.Decoder(str).decode
+_string_or_null = msgspec.json.Decoder(str | None).decode
 _NULL = Raw(b"null")
 _EMPTY = (_NULL, Raw(b"[]"), Raw(b"{}"), Raw(b'""'))
 
 
-def _decode(decoder: msgspec.json.Decoder[T], raw: Raw | bytes, field: str, expected: str) -> T:
-    if len(raw) > LONG_BYTES:
-        spend(len(raw))
+def _decode(decode: Callable[[Any], T], raw: Raw | bytes, field: str, expected: str) -> T:
     try:
-        return decoder.decode(raw)
+        return decode(raw)
+    except TooMuch as error:
+        raise invalid(field, f"has {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise invalid(field, f"must be {expected}") from None
     except RecursionError:
@@ -66,16 +64,15 @@ def _has_too_many_commas(text: memoryview) -> bool:
     return any(commas >= MAX_VALUES for commas in itertools.accumulate(counts))
 
 
-def one_by_one(items: list[Raw]) -> Iterable[Raw]:
-    """In a long translation, each is counted as work and then let go."""
-    return _popped(items, pace) if (pace := current_pace()) else items
-
-
-def _popped(items: list[Raw], pace: Pace) -> Iterator[Raw]:
-    items.reverse()
-    while items:
-        pace.spend(OBJECT_WORK + len(items[-1]))
-        yield items.pop()
+def _checked(raw: Raw) -> String:
+    """Raises DecodeError or UnicodeDecodeError. A long translation leaves a long string in place."""
+    if len(raw) <= LONG_BYTES or not current_pace():
+        return _string(raw)
+    if memoryview(raw)[0] != ord('"'):
+        raise msgspec.DecodeError
+    string = LongString([memoryview(raw)[1:-1]])
+    deque(string.texts("strict"), maxlen=0)
+    return string
 
 
 class _Copies:
@@ -98,7 +95,7 @@ class Fields:
 
     __slots__ = ("_children", "_copies", "_members", "dropped", "path")
 
-    def __init__(self, members: dict[str, Raw], path: str, dropped: Dropped, copies: _Copies) -> None:
+    def __init__(self, members: Object, path: str, dropped: Dropped, copies: _Copies) -> None:
         self._copies = copies
         self._members = members
         self._children: list[Fields] = []
@@ -109,10 +106,10 @@ class Fields:
     def of_body(cls, members: Members) -> "Fields":
         for name, raw in members.items():
             refuse_too_many_values(name, raw)
-        return cls(dict(members), "", Dropped(), _Copies())
+        return cls(members.copy(), "", Dropped(), _Copies())
 
     def nested(self, raw: Raw | bytes, path: str) -> "Fields":
-        return Fields(_decode(_MEMBERS, raw, path, "a JSON object"), path, self.dropped, self._copies)
+        return Fields(_decode(members_of, raw, path, "a JSON object"), path, self.dropped, self._copies)
 
     def field(self, name: str) -> str:
         return f"{self.path}.{name}" if self.path else name
@@ -136,37 +133,61 @@ class Fields:
         self._copies.add(0 if raw is None else len(raw))
         return raw
 
+    def count_copy(self, size: int) -> None:
+        """For text that is used once more than it was given."""
+        self._copies.add(size)
+
     def _take(self, name: str) -> Raw | None:
         raw = self._members.pop(name, _NULL)
         return None if raw == _NULL else raw
 
     def get(self, name: str, kind: type[T]) -> T | None:
+        """For a number or a flag."""
         raw = self._members.pop(name, None)
         if raw is None:
             return None
         if len(raw) > _UNCOUNTED_BYTES:
             self._copies.add(len(raw))
         decoder, expected = _SCALARS[kind]
-        # Not `_decode`: this runs for nearly every member, and the field's path is needed only for an error.
-        try:
-            value: T | None = decoder.decode(raw)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise invalid(self.field(name), f"must be {expected}") from None
+        value: T | None = _decode(decoder.decode, raw, self.field(name), expected)
         return value
 
-    def text(self, name: str) -> str:
-        return self.get(name, str) or ""
+    @overload
+    def text(self, name: str) -> String: ...
 
-    def required(self, name: str) -> str:
+    @overload
+    def text(self, name: str, default: None) -> "String | None": ...
+
+    def text(self, name: str, default: str | None = "") -> "String | None":
+        """For a member that is seldom long."""
+        raw = self._members.pop(name, None)
+        if raw is None:
+            return default
+        # Not `_decode`: this runs for nearly every member, and the field's path is needed only for an error.
+        try:
+            if len(raw) > _UNCOUNTED_BYTES:
+                self._copies.add(len(raw))
+                return _checked(raw)
+            text = _string_or_null(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise invalid(self.field(name), "must be a string") from None
+        return default if text is None else text
+
+    def required(self, name: str) -> String:
         if text := self.text(name):
             return text
         raise invalid(self.field(name), "is required")
 
     def choice(self, name: str, allowed: Collection[str]) -> str | None:
-        value = self.get(name, str)
-        if value is not None and value not in allowed:
-            raise invalid(self.field(name), f"must be one of: {', '.join(allowed)}")
-        return value
+        value = self.text(name, None)
+        if value is None or (isinstance(value, str) and value in allowed):
+            return value
+        raise invalid(self.field(name), f"must be one of: {', '.join(allowed)}")
+
+    def required_choice(self, name: str, allowed: Collection[str]) -> str:
+        if value := self.choice(name, allowed):
+            return value
+        raise invalid(self.field(name), "is required")
 
     def string(self, name: str) -> String:
         """Text that may be megabytes long."""
@@ -181,37 +202,25 @@ class Fields:
             return LongString((memoryview(raw)[1:-1],))
         return string
 
-    def checked_string(self, name: str) -> String:
-        """Like `text` in what it counts and refuses, for a member that is seldom long."""
-        if len(self._members.get(name, _NULL)) <= LONG_BYTES or not self.is_string(name):
-            return self.get(name, str) or ""
-        raw = self._members.pop(name)
-        self._copies.add(len(raw))
-        string = LongString([memoryview(raw)[1:-1]])
-        try:
-            deque(string.texts("strict"), maxlen=0)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise invalid(self.field(name), "must be a string") from None
-        return string
-
-    def strings(self, name: str) -> list[str]:
+    def strings(self, name: str) -> Iterator[String]:
         """One string or an array of them."""
-        raw = self.raw(name)
-        value = [] if raw is None else _decode(_STRINGS, raw, self.field(name), "an array of strings")
-        return [value] if isinstance(value, str) else value
+        several = self.is_array(name)
+        if (raw := self.raw(name)) is not None:
+            for item in self._items(name, raw) if several else (raw,):
+                yield _decode(_checked, item, self.field(name), "an array of strings")
 
     def object_text(self, name: str) -> ObjectText:
         raw = self.raw(name)
         if raw is None:
             return b"{}"
-        _decode(_MEMBERS, raw, self.field(name), "a JSON object")
+        _decode(members_of, raw, self.field(name), "a JSON object")
         return bytes(raw) if len(raw) <= LONG_BYTES else Encoded([memoryview(raw)])
 
-    def tree(self, name: str) -> Json:
+    def tree(self, name: str) -> Object:
         raw = self.raw(name)
         if raw is None:
             raise invalid(self.field(name), "is required")
-        return _decode(_TREE, raw, self.field(name), "a JSON object")
+        return _decode(object_tree, raw, self.field(name), "a JSON object")
 
     def child(self, name: str) -> "Fields":
         """A nested object, empty if absent. It is finished along with this one."""
@@ -221,7 +230,10 @@ class Fields:
 
     def items(self, name: str) -> Iterable[Raw]:
         raw = self._take(name)
-        return () if raw is None else one_by_one(_decode(_ITEMS, raw, self.field(name), "an array"))
+        return () if raw is None else self._items(name, raw)
+
+    def _items(self, name: str, raw: Raw) -> Iterable[Raw]:
+        return _decode(items_of, raw, self.field(name), "an array")
 
     def each(self, name: str) -> Iterator["Fields"]:
         """The objects of an array. Each is finished when the next is asked for."""
@@ -249,7 +261,7 @@ class Fields:
             if self._members.get(name, _NULL) not in _EMPTY:
                 raise untranslatable(self.field(name))
 
-    def unknown_type(self, kind: str) -> Refusal:
+    def unknown_type(self, kind: String) -> Refusal:
         if not kind:
             return invalid(self.field("type"), "is required")
         return untranslatable(self.path, f"type '{printable(kind)}'")

@@ -4,6 +4,7 @@ import binascii
 import re
 from collections.abc import Iterable, Iterator
 
+from payload_processor.formats.neutral.cutting import head, tail
 from payload_processor.formats.neutral.request import Media, invalid, printable, untranslatable
 from payload_processor.formats.neutral.strings import String, decoded, join
 
@@ -25,17 +26,17 @@ _NOT_BASE64 = bytes(byte for byte in range(128) if not re.match(rb"[A-Za-z0-9+/=
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 
 
-def media_type_of(file_name: str, kind: str) -> str:
+def media_type_of(file_name: String, kind: str) -> str:
     """For a link or bare base64, which state none. Without a known extension, the commonest of its kind."""
-    extension = file_name.rpartition(".")[2].lower()
+    extension = tail(file_name).rpartition(".")[2].lower()
     return IMAGE_TYPES.get(extension, "image/jpeg") if kind == "image" else DOCUMENT_TYPES.get(extension, PDF)
 
 
 def holds_text(media: Media) -> bool:
-    return bool(media.data) and media.media_type.startswith(_TEXT_TYPES)
+    return bool(media.data) and head(media.media_type).startswith(_TEXT_TYPES)
 
 
-def _from_base64(texts: Iterable[str]) -> Iterator[bytes]:
+def from_base64(texts: Iterable[str]) -> Iterator[bytes]:
     rest, padded = bytearray(), False
     for text in texts:
         letters = text.encode("ascii").translate(None, _NOT_BASE64)
@@ -53,17 +54,16 @@ def text_of(media: Media) -> String:
     try:
         if isinstance(media.data, str):
             return binascii.a2b_base64(media.data).decode("utf-8-sig")
-        return join("", decoded(_from_base64(media.data.texts()), encoding="utf-8-sig"))
+        return join("", decoded(from_base64(media.data.texts()), encoding="utf-8-sig"))
     except ValueError:
         raise invalid(media.field, "must hold UTF-8 text in base64") from None
 
 
 def url_of(media: Media) -> String:
-    return media.url or join("", [f"data:{media.media_type};base64,", media.data])
+    return media.url or join("", ["data:", media.media_type, ";base64,", media.data])
 
 
 def unsupported(media: Media) -> Exception:
-    what = (
-        "given by URL" if media.url else f"of type {'/'.join(map(printable, media.media_type.split('/', 1)))}"
-    )
+    media_type = "/".join(map(printable, head(media.media_type).split("/", 1)))
+    what = "given by URL" if media.url else f"of type {media_type}"
     return untranslatable(media.field, f"{media.kind} {what}")

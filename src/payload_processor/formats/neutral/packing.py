@@ -15,13 +15,12 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from msgspec import Struct, msgpack
 
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, spend
+from payload_processor.formats.neutral.storage import Stored
 
 T = TypeVar("T")
 
 # Unpacked, a page is some hundreds of objects.
 _PAGE_BYTES = 8 << 10
-# Only a huge name, id or link makes a page this large. Packing it would add copies and save nothing.
-_OVERSIZED_BYTES = 256 << 10
 _PACKING_WORK = OBJECT_WORK // 4
 
 _weigh = msgpack.Encoder(enc_hook=lambda _: None).encode
@@ -45,15 +44,14 @@ class Page(Generic[T]):
             return msgpack.Ext(0, len(beside).to_bytes(4))
 
         data = msgpack.encode(items, enc_hook=set_beside)
-        # The encoder's buffer is cut down in place, which would leave a hole after every page.
-        self._data = items if len(data) > _OVERSIZED_BYTES else bytes(memoryview(data))
+        self._data = Stored(data, pace) if (pace := current_pace()) else data
         self._beside, self.count, self.kind = tuple(beside), len(items), kind
 
     def items(self) -> list[T]:
         spend(self.count * _PACKING_WORK + len(self._data))
-        if isinstance(self._data, list):
-            return self._data
-        items: list[T] = msgpack.decode(self._data, type=_list_of(self.kind), ext_hook=self._from_beside)
+        items: list[T] = msgpack.decode(
+            bytes(self._data), type=_list_of(self.kind), ext_hook=self._from_beside
+        )
         return items
 
     def _from_beside(self, _: int, number: memoryview) -> object:
@@ -192,12 +190,3 @@ def _edit(pages: deque[Page[T]]) -> Iterator[T]:
         items = pages[number].items()
         yield from items
         pages[number] = Page(items, pages[number].kind)
-
-
-def stow(item: T) -> T | Page[T]:
-    """One item, packed until `unstow` if the translation is long."""
-    return Page([item], type(item)) if current_pace() else item
-
-
-def unstow(item: T | Page[T]) -> T:
-    return item.items()[0] if isinstance(item, Page) else item

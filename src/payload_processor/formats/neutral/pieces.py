@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, spend
-
-Piece = bytes | bytearray | memoryview
+from payload_processor.formats.neutral.storage import Piece, Stored, restored
 
 # A value above this size is never decoded whole.
 LONG_BYTES = 32 << 10
@@ -15,10 +14,12 @@ LONG_BYTES = 32 << 10
 KEPT_BYTES = 2 << 10
 _SLICE_BYTES = 8 << 10
 _JOINED_BYTES = 16 << 10
+# Storing copies, and a piece this long is plain text that has been copied once already.
+_UNSTORED_BYTES = 256 << 10
 
 
 class Buffer:
-    """Joins short pieces and leaves long ones as they are."""
+    """Joins short pieces and leaves long ones as they are. A long translation stores the copies."""
 
     __slots__ = ("_open", "_pieces")
 
@@ -27,8 +28,8 @@ class Buffer:
         self._open = bytearray()
 
     def write(self, piece: Piece) -> None:
-        if len(piece) >= KEPT_BYTES:
-            self.pieces().append(piece)
+        if isinstance(piece, Stored) or len(piece) >= KEPT_BYTES:
+            self.pieces().append(_stored(piece))
             return
         self._open += piece
         if len(self._open) >= _JOINED_BYTES:
@@ -36,9 +37,22 @@ class Buffer:
 
     def pieces(self) -> list[Piece]:
         if self._open:
-            self._pieces.append(bytes(self._open))
+            self._pieces.append(_stored(bytes(self._open)))
             self._open.clear()
         return self._pieces
+
+
+def _stored(piece: Piece) -> Piece:
+    if isinstance(piece, bytes | bytearray) and KEPT_BYTES <= len(piece) < _UNSTORED_BYTES:
+        return Stored(piece, pace) if (pace := current_pace()) else piece
+    return piece
+
+
+def buffered(pieces: Iterable[Piece]) -> list[Piece]:
+    buffer = Buffer()
+    for piece in pieces:
+        buffer.write(piece)
+    return buffer.pieces()
 
 
 class Encoded:
@@ -53,9 +67,21 @@ class Encoded:
         return self.pieces
 
 
+class Streamed:
+    """A value whose JSON is made while it is written, once."""
+
+    __slots__ = ("_pieces",)
+
+    def __init__(self, pieces: Iterator[Piece]) -> None:
+        self._pieces = pieces
+
+    def json(self) -> Iterable[Piece]:
+        return self._pieces
+
+
 def slices(piece: Piece) -> Iterator[bytes]:
     """Copies that are small enough to work on."""
-    view = memoryview(piece)
+    view = memoryview(restored(piece))
     for at in range(0, len(view), _SLICE_BYTES):
         spend(_SLICE_BYTES)
         yield bytes(view[at : at + _SLICE_BYTES])
@@ -76,23 +102,47 @@ def between_quotes(text: memoryview) -> Iterator[tuple[list[bytes], slice]]:
         in_string ^= len(runs) % 2 == 0
 
 
-def encode_pieces(value: object) -> list[Piece]:
-    """Whatever has a `json` method gives its own pieces, which are not copied."""
-    gaps: list[Iterable[Piece]] = []
+def encoded(value: object) -> Iterator[Piece]:
+    """Whatever has a `json` method gives its own pieces. Those are not copied, nor is a bare `Raw`."""
+    if type(value) is msgspec.Raw:
+        yield memoryview(value)
+        return
+    gaps: list[Encoded] = []
 
     def leave_gap(long: Encoded) -> msgspec.Raw:
-        gaps.append(long.json())
+        gaps.append(long)
         # JSON never holds a bare NUL.
         return msgspec.Raw(b"\0")
 
     text = msgspec.json.encode(value, enc_hook=leave_gap)
-    if not gaps:
-        return [text]
-    first, *others = text.split(b"\0")
-    pieces: list[Piece] = [first]
+    spend(len(text))
+    first, *others = text.split(b"\0") if gaps else (text,)
+    yield first
     for gap, after in zip(gaps, others, strict=True):
-        pieces += (*gap, after)
-    return pieces
+        yield from gap.json()
+        yield after
+
+
+def encode_pieces(value: object) -> list[Piece]:
+    return buffered(encoded(value)) if current_pace() else list(encoded(value))
+
+
+def array_pieces(items: Iterable[object]) -> Iterator[Piece]:
+    mark = b"["
+    for item in items:
+        yield mark
+        yield from encoded(item)
+        mark = b","
+    yield b"]" if mark == b"," else b"[]"
+
+
+def object_pieces(members: Iterable[tuple[str, object]]) -> Iterator[Piece]:
+    mark = b"{"
+    for name, value in members:
+        yield b"%b%b:" % (mark, msgspec.json.encode(name))
+        yield from encoded(value)
+        mark = b","
+    yield b"}" if mark == b"," else b"{}"
 
 
 class Array:
@@ -119,11 +169,10 @@ class Array:
         if (buffer := self._buffer) is None:
             buffer = self._buffer = Buffer()
             buffer.write(b"[")
-        pieces = encode_pieces(self._last)
-        for piece in pieces:
+        for piece in encoded(self._last):
             buffer.write(piece)
         buffer.write(mark)
-        spend(OBJECT_WORK + len(pieces[0]))
+        spend(OBJECT_WORK)
         return buffer
 
     def json(self) -> Iterable[Piece]:

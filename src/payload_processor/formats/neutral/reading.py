@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from payload_processor.formats.errors import Code, Refusal
+from payload_processor.formats.neutral.cutting import head, partition
 from payload_processor.formats.neutral.fields import Fields
 from payload_processor.formats.neutral.media import media_type_of
 from payload_processor.formats.neutral.packing import (
@@ -25,7 +26,7 @@ from payload_processor.formats.neutral.request import (
     Turn,
     invalid,
 )
-from payload_processor.formats.neutral.strings import String, partition
+from payload_processor.formats.neutral.strings import String, copied
 
 Marked = TypeVar("Marked", bound=Cacheable)
 
@@ -45,7 +46,7 @@ MAX_STOPS, MAX_STOP_CHARS = 64, 256
 
 
 def begin_request(body: Fields) -> Request:
-    model = body.text("model")
+    model = str(body.text("model"))
     if not model:
         raise Refusal(Code.BadRequest, "model field is required")
     request = Request(model, body.dropped)
@@ -99,10 +100,12 @@ def read_max_tokens(body: Fields, request: Request, *names: str) -> None:
 
 
 def read_stops(body: Fields, name: str) -> list[str]:
-    stops = [stop for stop in dict.fromkeys(body.strings(name)) if stop]
-    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
-        raise invalid(name, f"may hold {MAX_STOPS} sequences of {MAX_STOP_CHARS} characters")
-    return stops
+    stops: dict[str, None] = {}
+    for stop in filter(None, body.strings(name)):
+        stops[head(stop)] = None
+        if len(stops) > MAX_STOPS or len(head(stop)) > MAX_STOP_CHARS:
+            raise invalid(name, f"may hold {MAX_STOPS} sequences of {MAX_STOP_CHARS} characters")
+    return list(stops)
 
 
 def with_cache_marker(fields: Fields, marked: Marked) -> Marked:
@@ -117,7 +120,7 @@ def with_cache_marker(fields: Fields, marked: Marked) -> Marked:
     return marked
 
 
-def tool_result(fields: Fields, call_id: str, parts: Items[Content], is_error: bool = False) -> ToolResult:
+def tool_result(fields: Fields, call_id: String, parts: Items[Content], is_error: bool = False) -> ToolResult:
     result = ToolResult(call_id, fields.path, parts, is_error)
     # Not every provider takes a marker inside a result, and each takes one after it.
     for part in editing(parts):
@@ -125,22 +128,24 @@ def tool_result(fields: Fields, call_id: str, parts: Items[Content], is_error: b
     return with_cache_marker(fields, result)
 
 
-def thinking_block(block: Fields, kind: str) -> Part:
+def thinking_block(block: Fields, kind: String) -> Part:
     if kind == "redacted_thinking":
         return Reasoning("", Signature(Signer.CLAUDE_REDACTED, block.required("data")))
     return Reasoning(block.string("thinking"), Signature.parse(block.text("signature"), Signer.CLAUDE))
 
 
-def media_at(kind: Literal["image", "document"], field: str, url: String, name: str = "") -> Media:
+def media_at(kind: Literal["image", "document"], field: str, url: String, name: String = "") -> Media:
     """From a `data:` URL or a link."""
     scheme, rest = partition(url, ":")
     if not rest:
         raise invalid(field, "must hold a URL")
-    if scheme.lower() != "data":
-        link = str(url)
-        return Media(kind, field, media_type_of(link.partition("?")[0], kind), url=link, name=name)
+    if head(scheme).lower() != "data":
+        link = copied(url)
+        return Media(
+            kind, field, media_type_of(partition(url, "?", anywhere=True)[0], kind), url=link, name=name
+        )
     header, data = partition(rest, ",")
-    media_type, *parameters = header.lower().split(";")
+    media_type, *parameters = head(header).lower().split(";")
     if "base64" not in parameters or not data:
         raise invalid(field, "must hold base64 data")
     if media_type in ("", "application/octet-stream"):

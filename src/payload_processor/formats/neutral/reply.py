@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Raw, Struct
 
+from payload_processor.formats.neutral.client_tools import ClientTool
 from payload_processor.formats.neutral.conversation import signed_call_id
 from payload_processor.formats.neutral.events import (
     BlockEnd,
@@ -28,12 +29,6 @@ from payload_processor.formats.usage import Usage
 Block = Text | Reasoning | ToolCall
 # What a kept block is taken to cost beside its text.
 _BLOCK_BYTES = 512
-
-
-class ClientTool(Struct, frozen=True):
-    name: str
-    namespace: str = ""
-    freeform: bool = False
 
 
 class ReplyPlan(Struct, frozen=True, kw_only=True):
@@ -236,11 +231,11 @@ class Fold(ReplyWriter):
         self._text_so_far.close()
         if isinstance(block, ToolCall):
             block.arguments = text
-            self.held_bytes += len(block.id) + len(block.name)
+            self.held_bytes += len(str(block.id)) + len(str(block.name))
         else:
             block.text = text
         if isinstance(block, Reasoning) and block.signature:
-            self.held_bytes += len(block.signature.value)
+            self.held_bytes += len(str(block.signature.value))
         self.held_bytes += _BLOCK_BYTES
         self.blocks.append(block)
 

@@ -9,23 +9,22 @@ from msgspec import Raw, Struct
 
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral.arguments import Arguments
-from payload_processor.formats.neutral.packing import (
-    Items,
-    editing,
-)
-from payload_processor.formats.neutral.pieces import (
-    Encoded,
-)
-from payload_processor.formats.neutral.strings import Json, String
+from payload_processor.formats.neutral.cutting import head, partition
+from payload_processor.formats.neutral.packing import Items, editing
+from payload_processor.formats.neutral.pieces import Encoded
+from payload_processor.formats.neutral.strings import String, join
+from payload_processor.formats.neutral.walking import Object
 
 _INDEX = re.compile(r"\[\d+\]")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.\[\]-]")
 _MAX_NAME_CHARS = 100
+# A client may make up any number of names. Far fewer than this are ever shown.
+_MAX_DROPPED = 1000
 
 
-def printable(name: str) -> str:
+def printable(name: String) -> str:
     """A client's field or type name, made fit for an error message or a header."""
-    return _NOT_IN_A_NAME.sub("_", name[:_MAX_NAME_CHARS])
+    return _NOT_IN_A_NAME.sub("_", head(name)[:_MAX_NAME_CHARS])
 
 
 def invalid(field: str, problem: str) -> Refusal:
@@ -41,10 +40,16 @@ class Dropped:
     """The hints that did not reach the provider as given, by the client's names for them."""
 
     def __init__(self) -> None:
-        self.names: set[str] = set()
+        self._names: set[str] = set()
 
     def add(self, field: str) -> None:
-        self.names.add(_INDEX.sub("", printable(field)) or "_")
+        self._names.add(_INDEX.sub("", printable(field)) or "_")
+        if len(self._names) > 2 * _MAX_DROPPED:
+            self._names = set(self.names())
+
+    def names(self) -> list[str]:
+        """Sorted."""
+        return sorted(self._names)[:_MAX_DROPPED]
 
 
 class Signer(enum.StrEnum):
@@ -61,18 +66,18 @@ class Signer(enum.StrEnum):
 
 class Signature(Struct, frozen=True, gc=False, array_like=True):
     signer: Signer
-    value: str
+    value: String
 
-    def spell(self, native: Signer) -> str:
+    def spell(self, native: Signer) -> String:
         """For a client whose own provider is `native`: any other's signature is marked as such."""
-        return self.value if self.signer is native else f"{self.signer}:{self.value}"
+        return self.value if self.signer is native else join(":", [self.signer, self.value])
 
     @classmethod
-    def parse(cls, text: str | None, native: Signer) -> "Signature | None":
+    def parse(cls, text: "String | None", native: Signer) -> "Signature | None":
         if not text:
             return None
-        mark, _, value = text.partition(":")
-        return cls(Signer(mark), value) if value and mark in tuple(Signer) else cls(native, text)
+        mark, value = partition(text, ":")
+        return cls(Signer(str(mark)), value) if value and mark in tuple(Signer) else cls(native, text)
 
 
 class CacheMarker(Struct, frozen=True, array_like=True):
@@ -95,12 +100,12 @@ class Media(Cacheable):
 
     kind: Literal["image", "document", "audio"]
     field: str
-    media_type: str
+    media_type: String
     data: String = ""
-    url: str = ""
-    name: str = ""
+    url: String = ""
+    name: String = ""
     # OpenAI's hint at an image's resolution.
-    detail: str | None = None
+    detail: String = ""
 
 
 class Reasoning(Cacheable):
@@ -109,26 +114,26 @@ class Reasoning(Cacheable):
 
 
 class ToolCall(Cacheable):
-    id: str
-    name: str
+    id: String
+    name: String
     # In a reply, a free-form tool's input.
     arguments: Arguments
-    namespace: str = ""
+    namespace: String = ""
     freeform: bool = False
     # Gemini signs calls.
-    signature: str = ""
+    signature: String = ""
 
 
 Content = Text | Media
 
 
 class ToolResult(Cacheable):
-    call_id: str
+    call_id: String
     field: str
     parts: Items[Content]
     is_error: bool = False
     # The tool's name, once the result has been paired with its call.
-    name: str = ""
+    name: String = ""
 
 
 Part = Text | Media | Reasoning | ToolCall | ToolResult
@@ -148,13 +153,13 @@ else:
 
 
 class Tool(Cacheable):
-    name: str
+    name: String
     field: str
     description: String
     # The arguments' JSON Schema.
     schema: ObjectText
     strict: bool = False
-    namespace: str = ""
+    namespace: String = ""
     # The client wants plain text, which providers get as a function with one parameter, `input`.
     freeform: bool = False
 
@@ -162,17 +167,17 @@ class Tool(Cacheable):
 class ToolChoice(Struct):
     mode: Literal["auto", "none", "required"] = "auto"
     # With `required`, the one tool to call.
-    name: str = ""
-    namespace: str = ""
+    name: String = ""
+    namespace: String = ""
 
 
 class OutputFormat(Struct):
     """The answer must be JSON."""
 
     field: str
-    schema: Json | None = None
-    name: str = "response"
-    description: str | None = None
+    schema: Object | None = None
+    name: String = "response"
+    description: String = ""
     strict: bool = False
 
 

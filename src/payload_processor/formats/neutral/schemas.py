@@ -1,22 +1,41 @@
 """Fits JSON Schemas to the subsets that providers enforce."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
+from payload_processor.formats.neutral.index import index_of
+from payload_processor.formats.neutral.ordering import distinct
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
+from payload_processor.formats.neutral.packing import collect
 from payload_processor.formats.neutral.pieces import (
     LONG_BYTES,
     Encoded,
+    Streamed,
+    array_pieces,
+    object_pieces,
 )
 from payload_processor.formats.neutral.request import OutputFormat, Request, Text, Tool, invalid
-from payload_processor.formats.neutral.strings import Json
+from payload_processor.formats.neutral.storage import restored
+from payload_processor.formats.neutral.strings import String, is_string, join
+from payload_processor.formats.neutral.trees import (
+    as_text,
+    is_array,
+    is_object,
+    object_tree,
+    one_or_many,
+    take_members,
+)
+from payload_processor.formats.neutral.walking import LongObject, Object, members_of
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
-_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
-_TREE = msgspec.json.Decoder(float_hook=Raw)
+# The keywords that hold schemas by name, and those that hold one or a list.
+_NAMING = ("properties", "$defs", "definitions")
+_LISTING = (*_COMBINATORS, "items", "prefixItems", "additionalProperties")
+_HOLDING = frozenset(_NAMING + _LISTING)
 # What Claude's constrained decoding knows. Its SDK moves any other keyword into the description.
 _CLAUDE_KEYWORDS = frozenset(
     {"$defs", "$ref", "definitions", "type", "enum", "const", "anyOf", "allOf", "title", "description"}
@@ -36,82 +55,144 @@ _CLAUDE_FORMATS = (
 )
 
 
-def subschemas(root: Any) -> Iterator[Json]:
-    """Every schema in this one, without recursion. Each may be changed when it is yielded."""
-    pending = [root]
+Edit = Callable[[Object], None]
+
+
+def _inside(schema: Object) -> Iterator[Any]:
+    for keyword in filter(_HOLDING.__contains__, schema):
+        if keyword in _LISTING:
+            yield from one_or_many(schema[keyword])
+        elif is_object(named := schema[keyword]):
+            yield from named.values()
+
+
+def _subschemas(root: object) -> Iterator[Object]:
+    """Every schema in this one, without recursion. A short one may be changed when it is yielded."""
+    pending: list[Iterator[Any]] = [iter((root,))]
     while pending:
-        schema = pending.pop()
-        if not isinstance(schema, dict):
-            continue
-        spend(OBJECT_WORK)
-        yield schema
-        for keyword in ("properties", "$defs", "definitions"):
-            if isinstance(named := schema.get(keyword), dict):
-                pending += named.values()
-        for keyword in (*_COMBINATORS, "items", "prefixItems", "additionalProperties"):
-            inner = schema.get(keyword)
-            pending += inner if isinstance(inner, list) else [inner]
-
-
-def _objects(root: Json) -> Iterator[Json]:
-    for schema in subschemas(root):
-        kind = schema.get("type")
-        if "properties" in schema or "object" in (kind if isinstance(kind, list) else [kind]):
+        if (schema := next(filter(is_object, pending[-1]), None)) is None:
+            pending.pop()
+        else:
+            spend(OBJECT_WORK)
             yield schema
+            pending.append(_inside(schema))
 
 
-def _describe(schema: Json, keywords: Json) -> None:
+def edited(schema: object, edit: Edit) -> object:
+    """After `edit` has changed it and every schema in it. A long one is changed while it is written."""
+    if is_object(schema):
+        edit(schema)
+        return _edited_inside(schema, edit)
+    return schema
+
+
+def _edited_inside(schema: Object, edit: Edit) -> object:
+    if isinstance(schema, LongObject):
+        return Streamed(
+            object_pieces((name, _edited_member(name, each, edit)) for name, each in schema.items())
+        )
+    for inner in _inside(schema):
+        for each in _subschemas(inner):
+            edit(each)
+    return schema
+
+
+def _edited_member(keyword: str, value: Any, edit: Edit) -> object:
+    if keyword in _NAMING and is_object(value):
+        return Streamed(object_pieces((name, edited(each, edit)) for name, each in value.items()))
+    if keyword in _LISTING and is_array(value):
+        return Streamed(array_pieces(edited(each, edit) for each in value))
+    return edited(value, edit) if keyword in _LISTING else value
+
+
+def _is_of_objects(schema: Object) -> bool:
+    return "properties" in schema or "object" in one_or_many(schema.get("type"))
+
+
+def _paragraphs(*values: object) -> String:
+    return join("\n\n", [value if is_string(value) else as_text(value) for value in values if value])
+
+
+def _describe(schema: Object, keywords: Iterator[tuple[str, Any]]) -> None:
     """Tells the model of constraints that the provider will not enforce."""
-    note = msgspec.json.encode(keywords).decode(errors="replace")
-    described = schema.get("description")
-    schema["description"] = f"{described}\n\n{note}" if described else note
+    if first := next(keywords, None):
+        note = as_text(Streamed(object_pieces(itertools.chain([first], keywords))))
+        schema["description"] = _paragraphs(schema.get("description"), note)
 
 
-def _members(tool: Tool) -> dict[str, Raw]:
-    return _MEMBERS.decode(tool.schema if isinstance(tool.schema, bytes) else tool.schema.pieces[0])
+def _text(tool: Tool) -> Raw | bytes:
+    return tool.schema if isinstance(tool.schema, bytes) else Raw(restored(tool.schema.pieces[0]))
 
 
-def _tree(tool: Tool) -> Json:
+def _tree(tool: Tool) -> Object:
     try:
-        return {keyword: _TREE.decode(raw) for keyword, raw in _members(tool).items()}
+        return object_tree(_text(tool))
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise invalid(tool.field, "has a schema that cannot be read") from None
 
 
-def parameters_of(tool: Tool, request: Request, *, may_combine: bool = False) -> Json:
+def with_defaults(schema: Object, **defaults: object) -> Object:
+    if isinstance(schema, dict):
+        return defaults | schema
+    schema.update({name: value for name, value in defaults.items() if name not in schema})
+    return schema
+
+
+def parameters_of(tool: Tool, request: Request, *, may_combine: bool = False) -> Object:
     """The tool's schema with a plain object at its root, which most providers demand."""
-    members: Json = _members(tool)
-    if may_combine or members.keys().isdisjoint(_COMBINATORS):
-        if isinstance(tool.schema, Encoded):
+    members = members_of(_text(tool))
+    if may_combine or not any(map(members.__contains__, _COMBINATORS)):
+        if isinstance(members, dict) and isinstance(tool.schema, Encoded):
             members |= {
                 name: Encoded([memoryview(raw)]) for name, raw in members.items() if len(raw) > LONG_BYTES
             }
-        return {"type": "object", **members}
+        return with_defaults(members, type="object")
     schema = _tree(tool)
     combined = {keyword: schema.pop(keyword) for keyword in _COMBINATORS if keyword in schema}
-    properties: Json = {}
-    for branch in [*(each for many in combined.values() if isinstance(many, list) for each in many), schema]:
-        if isinstance(branch, dict) and isinstance(branch.get("properties"), dict):
-            properties |= branch["properties"]
-    _describe(schema, combined)
+    properties = distinct(
+        collect(_Property, _properties(combined, schema)), _Property, lambda each: each.name
+    )
+    _describe(schema, iter(combined.items()))
     request.dropped.add(f"{tool.field}.{next(iter(combined))}")
-    return {**schema, "type": "object", "properties": properties}
+    schema["type"] = "object"
+    schema["properties"] = Streamed(object_pieces((each.name, each.schema()) for each in properties))
+    return schema
 
 
-def fits_openai_strict(root: Json) -> bool:
+class _Property(Struct, array_like=True):
+    name: str
+    # The schema if it is long, and otherwise its JSON.
+    value: Any
+
+    def schema(self) -> object:
+        return Encoded([self.value]) if isinstance(self.value, bytes) else self.value
+
+
+def _properties(combined: Object, root: Object) -> Iterator[_Property]:
+    for branches in (*filter(is_array, combined.values()), (root,)):
+        for branch in filter(is_object, branches):
+            if is_object(named := branch.get("properties")):
+                for name, value in named.items():
+                    long = hasattr(value, "json")
+                    yield _Property(name, value if long else msgspec.json.encode(value))
+
+
+def _is_closed(schema: Object) -> bool:
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    return (
+        schema.get("additionalProperties") is False
+        and is_object(properties)
+        and is_array(required)
+        and all(map(index_of(filter(is_string, required)).__contains__, properties))
+    )
+
+
+def fits_openai_strict(root: Object) -> bool:
     """Strict mode needs an object at the root, every object closed and every property required."""
-
-    def is_closed(schema: Json) -> bool:
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        return (
-            schema.get("additionalProperties") is False
-            and isinstance(properties, dict)
-            and isinstance(required, list)
-            and set(properties) <= {name for name in required if isinstance(name, str)}
-        )
-
-    combines = any("oneOf" in schema or "allOf" in schema for schema in subschemas(root))
-    return root.get("type") == "object" and not combines and all(map(is_closed, _objects(root)))
+    return root.get("type") == "object" and all(
+        "oneOf" not in schema and "allOf" not in schema and (not _is_of_objects(schema) or _is_closed(schema))
+        for schema in _subschemas(root)
+    )
 
 
 def strict_for_openai(tool: Tool, request: Request) -> bool:
@@ -121,55 +202,64 @@ def strict_for_openai(tool: Tool, request: Request) -> bool:
     return tool.strict
 
 
-def _beyond_claude(schema: Json) -> list[str]:
-    return [
-        keyword
-        for keyword, value in schema.items()
-        if keyword not in _CLAUDE_KEYWORDS
+def _is_beyond_claude(keyword: str, value: object) -> bool:
+    return (
+        keyword not in _CLAUDE_KEYWORDS
         and not (keyword == "format" and value in _CLAUDE_FORMATS)
         and not (keyword == "minItems" and value in (0, 1))
-    ]
+    )
 
 
 def fits_claude_strict(tool: Tool) -> bool:
     root = _tree(tool)
-    closed = all(schema.get("additionalProperties") is False for schema in _objects(root))
-    return bool(root) and closed and not any(map(_beyond_claude, subschemas(root)))
+    return bool(root) and all(
+        (not _is_of_objects(schema) or schema.get("additionalProperties") is False)
+        and not any(itertools.starmap(_is_beyond_claude, schema.items()))
+        for schema in _subschemas(root)
+    )
 
 
-def claude_output_schema(output: OutputFormat, request: Request) -> Json | None:
+def claude_output_schema(output: OutputFormat, request: Request) -> object:
     """None if the format allows free-form objects, which Claude's constrained decoding cannot produce."""
     root = output.schema
     if not root or any(
         schema.get("additionalProperties", "properties" not in schema) is not False
-        for schema in _objects(root)
+        for schema in filter(_is_of_objects, _subschemas(root))
     ):
         return None
-    for schema in subschemas(root):
+
+    def reported(member: tuple[str, Any]) -> tuple[str, Any]:
+        request.dropped.add(f"{output.field}.{member[0]}")
+        return member
+
+    def fit(schema: Object) -> None:
         schema.pop("$schema", None)
         if "oneOf" in schema and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")
-        if beyond := _beyond_claude(schema):
-            _describe(schema, {keyword: schema.pop(keyword) for keyword in beyond})
-            for keyword in beyond:
-                request.dropped.add(f"{output.field}.{keyword}")
-    for schema in _objects(root):
-        schema["additionalProperties"] = False
-    return described_schema(output)
+        _describe(schema, map(reported, take_members(schema, _is_beyond_claude)))
+        if _is_of_objects(schema):
+            schema["additionalProperties"] = False
+
+    fit(root)
+    return _edited_inside(_described(root, output), fit)
 
 
-def described_schema(output: OutputFormat) -> Json | None:
+def _described(schema: Object, output: OutputFormat) -> Object:
+    if output.description:
+        schema = schema.copy()
+        schema["description"] = _paragraphs(output.description, schema.get("description"))
+    return schema
+
+
+def described_schema(output: OutputFormat) -> Object | None:
     """For APIs in which the format has no description of its own."""
-    if output.schema is None or not output.description:
-        return output.schema
-    own = output.schema.get("description")
-    return {**output.schema, "description": f"{output.description}\n\n{own}" if own else output.description}
+    return None if output.schema is None else _described(output.schema, output)
 
 
 def json_instruction(output: OutputFormat, request: Request) -> Text:
     """Asks in words for a format that the provider cannot enforce, and reports that it is not enforced."""
     request.dropped.add(output.field)
-    text = "Answer with one JSON object and nothing else: no prose and no code fence."
+    text: String = "Answer with one JSON object and nothing else: no prose and no code fence."
     if schema := described_schema(output):
-        text += f" It must match this JSON Schema: {msgspec.json.encode(schema).decode()}"
+        text = join("", [text, " It must match this JSON Schema: ", as_text(schema)])
     return Text(text)

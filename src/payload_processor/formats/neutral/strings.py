@@ -1,19 +1,19 @@
 """JSON strings too long to copy, such as an image in base64, and the work that is done on them in slices."""
 
 import codecs
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import msgspec
 
 from payload_processor.formats.neutral.pacing import current_pace, spend
-from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Buffer, Piece, slices
+from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Buffer, slices
+from payload_processor.formats.neutral.storage import Piece, restored
 
 Json = dict[str, Any]
 
-# More than the header of any `data:` URL.
-_START_BYTES = 1024
 _SPACES = re.compile(rb"(?: |\\[fnrt]|\\u00(?:0[9a-dA-D]|20))*+")
 # An escape, or a pair of them, that the end of a slice has cut.
 _CUT_ESCAPE = re.compile(r"(?:\\u[dD][89abAB][0-9a-fA-F]{2})?(?:\\(?:u[0-9a-fA-F]{0,3})?)?\Z")
@@ -58,6 +58,21 @@ else:
     String = Any
 
 
+def is_string(value: object) -> TypeGuard[String]:
+    return isinstance(value, str | LongString)
+
+
+def texts_of(string: String) -> Iterable[str]:
+    return (string,) if isinstance(string, str) else string.texts()
+
+
+def digest(string: String, length: int) -> str:
+    hashed = hashlib.sha256()
+    for text in texts_of(string):
+        hashed.update(text.encode())
+    return hashed.hexdigest()[:length]
+
+
 def decoded(pieces: Iterable[Piece], errors: str = "strict", encoding: str = "utf-8") -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     for piece in pieces:
@@ -94,10 +109,33 @@ def _join_long(separator: str, *runs: Iterable[String]) -> LongString:
     return LongString(buffer.pieces())
 
 
+def copied(string: String) -> String:
+    """One that does not point into the request's body."""
+    return string if isinstance(string, str) else join("", string.texts())
+
+
+def shared(string: String) -> LongString:
+    """A copy that packed items refer to, where each would repeat a `str`."""
+    return _join_long("", texts_of(string))
+
+
 def stripped(string: String, *, left: bool = True) -> String:
     if isinstance(string, str):
         return string.strip() if left else string.rstrip()
     return join("", strip_texts(string.texts(), left=left))
+
+
+def with_paragraph(text: String, paragraph: String) -> String:
+    """Without white space at the start."""
+    if isinstance(text, str):
+        start: String = text.lstrip()
+    else:
+        first, *others = text.pieces
+        spaces = _SPACES.match(restored(first))
+        start = (
+            "" if is_blank(text) else LongString([restored(first)[spaces.end() if spaces else 0 :], *others])
+        )
+    return join("\n\n", [start, paragraph]) if start else paragraph
 
 
 def strip_texts(texts: Iterable[str], *, left: bool = True) -> Iterator[str]:
@@ -113,20 +151,6 @@ def strip_texts(texts: Iterable[str], *, left: bool = True) -> Iterator[str]:
         spaces.append(text[len(said) :])
 
 
-def partition(string: String, mark: str) -> tuple[str, String]:
-    """What comes before and after a punctuation mark near the start. Without the mark, nothing is after."""
-    if isinstance(string, str):
-        head, _, tail = string.partition(mark)
-        return head, tail
-    first, *others = string.pieces
-    start = bytes(first[:_START_BYTES])
-    at = start.find(mark.encode())
-    if at < 0:
-        # The mark itself may be escaped.
-        return partition(str(string), mark) if b"\\u" in start else ("", "")
-    return str(LongString([first[:at]])), LongString([first[at + 1 :], *others], string.on_copy)
-
-
 def is_short(string: String) -> bool:
     return isinstance(string, str) or sum(map(len, string.pieces)) + len('""') <= LONG_BYTES
 
@@ -134,7 +158,7 @@ def is_short(string: String) -> bool:
 def is_blank(string: String) -> bool:
     if isinstance(string, str):
         return not string or string.isspace()
-    return all(map(_SPACES.fullmatch, string.pieces))
+    return all(map(_SPACES.fullmatch, map(restored, string.pieces)))
 
 
 def compact(raw: msgspec.Raw) -> str:

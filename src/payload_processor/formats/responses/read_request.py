@@ -1,26 +1,20 @@
 """A Responses request, into the neutral one. Nothing is stored here, so it must hold the whole history."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from payload_processor.formats import openai_dialect as openai
 from payload_processor.formats.neutral import reading
+from payload_processor.formats.neutral.cutting import head
 from payload_processor.formats.neutral.fields import Fields, Members
-from payload_processor.formats.neutral.packing import (
-    Items,
-    Page,
-    collect,
-    draining,
-    gathered,
-    gathering,
-    stow,
-    unstow,
-)
-from payload_processor.formats.neutral.pieces import (
-    LONG_BYTES,
-)
+from payload_processor.formats.neutral.index import index_of
+from payload_processor.formats.neutral.ordering import distinct
+from payload_processor.formats.neutral.pacing import current_pace
+from payload_processor.formats.neutral.packing import Items, Packer, collect, draining, gathered, gathering
+from payload_processor.formats.neutral.pieces import LONG_BYTES
 from payload_processor.formats.neutral.request import (
     Media,
     Part,
@@ -37,7 +31,7 @@ from payload_processor.formats.neutral.request import (
     invalid,
     untranslatable,
 )
-from payload_processor.formats.neutral.strings import join
+from payload_processor.formats.neutral.strings import String, join, shared, with_paragraph
 
 _ROLES: dict[str, Role] = {
     "user": "user",
@@ -51,8 +45,9 @@ _ECHOED = (
 )
 # An echo is kept for as long as the reply lasts.
 _MAX_ECHO_BYTES = 4 * LONG_BYTES
-# Tools that the history declares, by name and namespace.
-_Added = dict[tuple[str, str], Tool | Page[Tool]]
+# No provider takes a longer name as it is.
+_USUAL_NAMESPACE_CHARS = 64
+_key = attrgetter("name", "namespace")
 
 
 def read_request(members: Members) -> Request:
@@ -64,11 +59,11 @@ def read_request(members: Members) -> Request:
     body.ignore_default("background", b"false")
     body.ignore_default("truncation", b'"disabled"')
     body.refuse("previous_response_id", "conversation", "prompt", "background")
-    included = set(body.strings("include")) - {"reasoning.encrypted_content"}
-    if "message.output_text.logprobs" in included:
-        raise untranslatable("include", "logprobs")
-    if included:
-        request.dropped.add("include")
+    for included in body.strings("include"):
+        if included == "message.output_text.logprobs":
+            raise untranslatable("include", "logprobs")
+        if included != "reasoning.encrypted_content":
+            request.dropped.add("include")
     if body.peek("input") is None and body.peek("instructions") is None:
         raise invalid("input", "is required")
     request.tools = collect(Tool, _tools(body))
@@ -76,17 +71,18 @@ def read_request(members: Members) -> Request:
     turns.append(Turn("system", [Text(body.prose("instructions"))]))
     if body.is_string("input"):
         turns.append(Turn("user", [Text(body.prose("input"))]))
-    added: _Added = {}
+    # Tools that the history declares.
+    added = gathering(Tool)
     turns.extend(_turn(item, added) for item in body.each("input"))
     request.turns = gathered(turns)
-    if added:
-        request.tools = collect(Tool, _with_added(request.tools, added))
+    if declared := gathered(added):
+        request.tools = collect(Tool, _with_added(request.tools, declared))
     openai.read_tool_choice(body, request, nested=False)
     openai.read_settings(body, request)
     reading.read_max_tokens(body, request, "max_output_tokens")
     text = body.child("text")
     request.output = openai.read_output_format(text.child("format"), nested=False)
-    request.settings.put(Setting.VERBOSITY, text.get("verbosity", str), "text.verbosity")
+    request.settings.put(Setting.VERBOSITY, text.text("verbosity", None), "text.verbosity")
     reasoning = body.child("reasoning")
     summarised = reasoning.text("summary") not in ("", "none")
     request.thinking = openai.read_effort(reasoning, "effort") or (
@@ -95,33 +91,47 @@ def read_request(members: Members) -> Request:
     return reading.end_request(body, request)
 
 
-def _with_added(tools: Items[Tool], added: _Added) -> Iterator[Tool]:
-    yield from (tool for tool in draining(tools) if (tool.name, tool.namespace) not in added)
-    for key in list(added):
-        yield unstow(added.pop(key))
+def _with_added(tools: Items[Tool], added: Items[Tool]) -> Iterator[Tool]:
+    replaced = index_of(map(_key, added))
+    yield from (tool for tool in draining(tools) if _key(tool) not in replaced)
+    del replaced
+    yield from distinct(added, Tool, _key)
 
 
-def _tools(holder: Fields, namespace: str = "", about: str = "") -> Iterator[Tool]:
+def _tools(holder: Fields) -> Iterator[Tool]:
     for entry in holder.each("tools"):
         kind = entry.text("type")
-        if kind == "namespace" and not namespace:
-            yield from _tools(entry, entry.required("name"), entry.text("description"))
-        elif kind in ("function", "custom"):
-            tool = openai.read_tool(entry, kind, entry)
-            tool.namespace = namespace
-            if about:
-                # Said once: a long description on each of many tools would multiply the request.
-                tool.description, about = f"{tool.description}\n\nThe {namespace} tools: {about}".lstrip(), ""
-            yield tool
-        else:
-            raise entry.unknown_type(kind)
+        yield from _namespace(entry) if kind == "namespace" else [_tool(entry, kind)]
 
 
-def _turn(item: Fields, added: _Added) -> Turn:
+def _tool(entry: Fields, kind: String) -> Tool:
+    if kind not in ("function", "custom"):
+        raise entry.unknown_type(kind)
+    return openai.read_tool(entry, kind, entry)
+
+
+def _namespace(group: Fields) -> Iterator[Tool]:
+    name_bytes = len(group.peek("name") or b"")
+    name, about = group.required("name"), group.text("description")
+    if long := len(head(name)) > _USUAL_NAMESPACE_CHARS and current_pace():
+        name = shared(name)
+    for number, entry in enumerate(group.each("tools")):
+        tool = _tool(entry, entry.text("type"))
+        tool.namespace = name
+        if number and long:
+            # It is hashed for each tool's name.
+            group.count_copy(name_bytes)
+        elif about and not number:
+            # Said once: a long description on each of many tools would multiply the request.
+            tool.description = with_paragraph(tool.description, join("", ["The ", name, " tools: ", about]))
+        yield tool
+
+
+def _turn(item: Fields, added: list[Tool] | Packer[Tool]) -> Turn:
     item.ignore("id", "status", "parsed_arguments")
     match kind := item.text("type"):
         case "message" | "":
-            role = _ROLES[item.choice("role", _ROLES) or item.required("role")]
+            role = _ROLES[item.required_choice("role", _ROLES)]
             return Turn(role, _content(item, "content", media=role == "user"))
         case "function_call" | "custom_tool_call":
             call = openai.read_call(item.required("call_id"), item, freeform=kind == "custom_tool_call")
@@ -133,7 +143,7 @@ def _turn(item: Fields, added: _Added) -> Turn:
         case "additional_tools":
             # Codex declares its tools here for some models. No other API can add a tool part-way.
             item.ignore("role")
-            added.update(((tool.name, tool.namespace), stow(tool)) for tool in _tools(item))
+            added.extend(_tools(item))
             return Turn("system", [])
         case "reasoning":
             summary, content = _reasoning_texts(item, "summary"), _reasoning_texts(item, "content")
@@ -169,5 +179,5 @@ def _part(part: Fields, media: bool) -> Text | Media:
         case "input_file" if media:
             return openai.read_file(part)
         case "input_audio" if media:
-            return openai.read_audio(part.child(kind))
+            return openai.read_audio(part.child("input_audio"))
     raise part.unknown_type(kind)

@@ -14,6 +14,7 @@ from payload_processor.formats.neutral.conversation import (
     arrange,
     joined_text,
 )
+from payload_processor.formats.neutral.cutting import rpartition
 from payload_processor.formats.neutral.packing import (
     Items,
     collect,
@@ -106,7 +107,7 @@ def _items(turn: Turn) -> Iterator[Json]:
                 case ToolResult():
                     yield {"type": "function_call_output", "call_id": part.call_id, "output": _output(part)}
                 case Reasoning() if part.signature:
-                    item_id, _, encrypted = part.signature.value.rpartition(":")
+                    item_id, encrypted = rpartition(part.signature.value, ":")
                     summary = [{"type": "summary_text", "text": part.text}] if part.text else []
                     yield {
                         **present(type="reasoning", id=item_id, encrypted_content=encrypted),

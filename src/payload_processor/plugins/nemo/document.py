@@ -18,6 +18,7 @@ import trio
 
 from payload_processor.formats.json_object import Bytes
 from payload_processor.formats.neutral.pieces import Buffer
+from payload_processor.formats.neutral.storage import restored
 from payload_processor.formats.neutral.strings import decoded, escaped
 from payload_processor.plugins.nemo.json_strings import Found, Scanner, is_json
 from payload_processor.plugins.nemo.message import Changes
@@ -253,7 +254,7 @@ class Document:
         for piece in _spliced(read, edits):
             output.write(piece)
             await self._breath.after(0 if isinstance(piece, memoryview) else len(piece))
-        return output.pieces()
+        return [*map(restored, output.pieces())]
 
     def _edits(self, read: _Read, bounds: Iterator[tuple[int, int]], changes: Changes) -> Iterator[_Edit]:
         for row in range(*next(bounds)):

@@ -1,0 +1,65 @@
+"""JSON as objects to inspect and change. A long translation decodes what is long only as it is used."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeGuard
+
+import msgspec
+from msgspec import Raw
+
+from payload_processor.formats.neutral.pacing import current_pace, spend
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, encoded
+from payload_processor.formats.neutral.strings import LongString, String, decoded, join
+from payload_processor.formats.neutral.walking import LongArray, LongObject, Object, Source, is_walked
+
+# Each level scans all that is inside it, so this bounds how often a byte is scanned.
+MAX_LONG_DEPTH = 64
+_DECODING_WORK = 16
+
+# Fractions stay as they were written; integers of any size are exact already.
+_whole = msgspec.json.Decoder(float_hook=Raw).decode
+
+
+def tree(raw: Source, depth: int = 0) -> Any:
+    """Raises as `LongObject` does, and so may the use of a long value."""
+    opening = memoryview(raw)[0]
+    if opening in b"[{" and is_walked(raw) and depth < MAX_LONG_DEPTH:
+        return (LongArray if opening == ord("[") else LongObject)(
+            raw, functools.partial(tree, depth=depth + 1)
+        )
+    if len(raw) <= LONG_BYTES or not current_pace():
+        spend(_DECODING_WORK * len(raw))
+        return _whole(raw)
+    if opening in b"[{":
+        raise RecursionError
+    return LongString([memoryview(raw)[1:-1]]) if opening == ord('"') else Encoded([memoryview(raw)])
+
+
+def object_tree(raw: Raw | bytes) -> Object:
+    if is_object(value := tree(raw)):
+        return value
+    raise msgspec.DecodeError
+
+
+def is_object(value: object) -> TypeGuard[Object]:
+    return type(value) is dict or type(value) is LongObject
+
+
+def is_array(value: object) -> TypeGuard[Iterable[Any]]:
+    return type(value) is list or type(value) is LongArray
+
+
+def one_or_many(value: object) -> Iterable[Any]:
+    return value if is_array(value) else (value,)
+
+
+def take_members(holder: Object, chosen: Callable[[str, Any], bool]) -> Iterator[tuple[str, Any]]:
+    """Removes and gives each member that is chosen."""
+    if isinstance(holder, LongObject):
+        return holder.take(chosen)
+    return ((name, holder.pop(name)) for name, value in list(holder.items()) if chosen(name, value))
+
+
+def as_text(value: object) -> String:
+    """Its JSON, for a model to read."""
+    return join("", decoded(encoded(value), "replace"))

@@ -1,0 +1,252 @@
+"""Long JSON arrays and objects, read a value at a time: decoded whole, they take 40 times their size."""
+
+import copy
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec import DecodeError, Raw
+
+from payload_processor.formats.neutral.index import Index
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, Pace, current_pace, spend
+from payload_processor.formats.neutral.pieces import LONG_BYTES, array_pieces, object_pieces
+from payload_processor.formats.neutral.storage import Piece
+
+# A key has to be decoded, which can take four times its size.
+MAX_KEY_BYTES = 128 << 10
+_WALKED_BYTES = LONG_BYTES
+_VALUE_WORK = OBJECT_WORK // 4
+
+Source: TypeAlias = Raw | bytes | memoryview
+# Offsets of a member: the end of the one before, its key, its value, its end.
+Span: TypeAlias = tuple[int, int, int, int]
+
+_SPACE = rb"[ \t\r\n]*+"
+_OPEN_ARRAY, _COMMA = (re.compile(_SPACE + mark + _SPACE) for mark in (rb"\[", b","))
+_OPEN_OBJECT, _CLOSE_OBJECT = re.compile(_SPACE + rb"\{"), re.compile(_SPACE + rb"\}" + _SPACE)
+_KEY = rb'%b("[^"\\]*+(?:\\.[^"\\]*+)*+")%b:%b' % (_SPACE, _SPACE, _SPACE)
+# From the end of what is before a member to its value.
+FIRST_KEY, NEXT_KEY = re.compile(_KEY), re.compile(_SPACE + b"," + _KEY)
+_TRAILING = "JSON is malformed: trailing characters (byte "
+_skip = msgspec.json.Decoder(Raw).decode
+_string = msgspec.json.Decoder(str).decode
+_items = msgspec.json.Decoder(list[Raw]).decode
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class TooMuch(ValueError):
+    """An object is past a limit, which the message names."""
+
+
+def is_walked(raw: Source) -> bool:
+    return len(raw) > _WALKED_BYTES and current_pace() is not None
+
+
+def _end_of_value(text: memoryview, start: int) -> int:
+    """Checks the value too. msgspec cannot read one of several, but its error says where the next begins."""
+    try:
+        _skip(text[start:])
+    except DecodeError as error:
+        if not (message := str(error)).startswith(_TRAILING):
+            raise
+        end = start + int(message[len(_TRAILING) : -1]) - 1
+    else:
+        raise DecodeError("Input data was truncated")
+    if text[end - 1] <= ord(" "):
+        end = start + len(_skip(text[start:end]))
+    spend(_VALUE_WORK + end - start)
+    return end
+
+
+def _after(mark: re.Pattern[bytes], text: memoryview, start: int) -> int:
+    if found := mark.match(text, start):
+        return found.end()
+    raise DecodeError(f"JSON is malformed: invalid character (byte {start})")
+
+
+class LongArray:
+    """Valid JSON. `read` makes an item from its text, each time that it is passed."""
+
+    __slots__ = ("_read", "_start", "_text")
+
+    def __init__(self, raw: Source, read: Callable[[memoryview], Any] = Raw) -> None:
+        self._text, self._read = memoryview(raw), read
+        self._start = _after(_OPEN_ARRAY, self._text, 0)
+
+    def __bool__(self) -> bool:
+        return self._text[self._start] != ord("]")
+
+    def __iter__(self) -> Iterator[Any]:
+        text, start = self._text, self._start
+        while text[start] != ord("]"):
+            end = _end_of_value(text, start)
+            yield self._read(text[start:end])
+            if not (comma := _COMMA.match(text, end)):
+                return
+            start = comma.end()
+
+    def json(self) -> Iterable[Piece]:
+        return array_pieces(self)
+
+
+class LongObject(MutableMapping[str, Any]):
+    """Keeps 8 bytes for each member. `read` makes a value from its text, each time that it is asked for.
+
+    It checks the text, and raises DecodeError, UnicodeDecodeError, RecursionError or TooMuch.
+    """
+
+    __slots__ = ("_added", "_ends", "_hashes", "_read", "_replaced", "_text", "repeated")
+
+    def __init__(
+        self,
+        raw: Source,
+        read: Callable[[memoryview], Any] = Raw,
+        most: int | None = None,
+    ) -> None:
+        self._text = text = memoryview(raw)
+        self._read = read
+        # Member n lies between `_ends[n]` and `_ends[n + 1]`. Its hash is 0 once it is gone.
+        self._ends = ends = array("I" if len(text) >> 32 == 0 else "Q", [_after(_OPEN_OBJECT, text, 0)])
+        self._hashes = array("I")
+        # Values that were set, by the number of the member or else by name.
+        self._replaced: dict[int, Any] = {}
+        self._added: dict[str, Any] = {}
+        # The first key that occurs twice. Its last value counts.
+        self.repeated: str | None = None
+        numbers, number = Index(), 0
+        while key := (NEXT_KEY if number else FIRST_KEY).match(text, ends[-1]):
+            if number == most:
+                raise TooMuch(f"more than {most} top-level members")
+            if key.end(1) - key.start(1) > MAX_KEY_BYTES + len('""'):
+                raise TooMuch(f"a key longer than {MAX_KEY_BYTES} bytes")
+            name = _string(key[1])
+            ends.append(_end_of_value(text, key.end()))
+            self._hashes.append(_hash(name))
+            if (earlier := numbers.swap(name, number)) is not None:
+                self._hashes[earlier] = 0
+                self.repeated = name if self.repeated is None else self.repeated
+            number += 1
+        if not _CLOSE_OBJECT.fullmatch(text, ends[-1]):
+            raise DecodeError(f"JSON is malformed: invalid character (byte {ends[-1]})")
+
+    def _member(self, number: int, offset: int = 0) -> tuple[str, Span]:
+        before, end = self._ends[number], self._ends[number + 1]
+        key = (NEXT_KEY if number else FIRST_KEY).match(self._text, before)
+        assert key
+        return _string(key[1]), (before + offset, key.start(1) + offset, key.end() + offset, end + offset)
+
+    def _numbers(self) -> Iterator[int]:
+        for number, hashed in enumerate(self._hashes):
+            if hashed:
+                spend(_VALUE_WORK)
+                yield number
+
+    def spans(self, offset: int = 0) -> Iterator[tuple[str, Span]]:
+        """Where each member is, in something that has the text at `offset`."""
+        return (self._member(number, offset) for number in self._numbers())
+
+    def _find(self, name: object) -> tuple[int, Span] | None:
+        hashes, hashed, number = self._hashes, _hash(name), -1
+        spend(16 * len(hashes))
+        for _ in range(hashes.count(hashed)):
+            number = hashes.index(hashed, number + 1)
+            found, span = self._member(number)
+            if found == name:
+                return number, span
+        return None
+
+    def _value(self, number: int, span: Span) -> Any:
+        if number in self._replaced:
+            return self._replaced[number]
+        return self._read(self._text[span[2] : span[3]])
+
+    def __len__(self) -> int:
+        return len(self._hashes) - self._hashes.count(0) + len(self._added)
+
+    def __iter__(self) -> Iterator[str]:
+        yield from (name for name, _ in self.spans())
+        yield from self._added
+
+    def items(self) -> Any:
+        """Without a search for each name."""
+        for number in self._numbers():
+            name, span = self._member(number)
+            yield name, self._value(number, span)
+        yield from self._added.items()
+
+    def values(self) -> Any:
+        return (value for _, value in self.items())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._added or self._find(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        found = self._find(name)
+        return self._added.get(name, default) if found is None else self._value(*found)
+
+    def __getitem__(self, name: str) -> Any:
+        found = self._find(name)
+        return self._added[name] if found is None else self._value(*found)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if found := self._find(name):
+            self._replaced[found[0]] = value
+        else:
+            self._added[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        if found := self._find(name):
+            self._hashes[found[0]] = 0
+        else:
+            del self._added[name]
+
+    def take(self, chosen: Callable[[str, Any], bool]) -> Iterator[tuple[str, Any]]:
+        """Removes and gives each member of the text that is chosen."""
+        for number in self._numbers():
+            name, span = self._member(number)
+            if chosen(name, value := self._value(number, span)):
+                self._hashes[number] = 0
+                yield name, value
+
+    def copy(self) -> "LongObject":
+        twin = copy.copy(self)
+        twin._hashes, twin._replaced, twin._added = self._hashes[:], dict(self._replaced), dict(self._added)
+        return twin
+
+    def __eq__(self, other: object) -> bool:
+        """Equal to a copy, while neither has changed. Comparing members would build them all."""
+        return (
+            isinstance(other, LongObject)
+            and self._text is other._text
+            and (self._hashes, self._replaced, self._added) == (other._hashes, other._replaced, other._added)
+        )
+
+    def json(self) -> Iterable[Piece]:
+        return object_pieces(self.items())
+
+
+def _hash(name: object) -> int:
+    return hash(name) & 0xFFFFFFFF or 1
+
+
+Object: TypeAlias = dict[str, Any] | LongObject
+
+
+def members_of(raw: Raw | bytes) -> Object:
+    """The text of each member. Raises as `LongObject` does."""
+    return _members(raw) if len(raw) <= _WALKED_BYTES or not current_pace() else LongObject(raw)
+
+
+def items_of(raw: Raw | bytes) -> Iterable[Raw]:
+    """The text of each item. Raises DecodeError."""
+    if not (pace := current_pace()):
+        return _items(raw)
+    return _counted(LongArray(raw) if len(raw) > _WALKED_BYTES else _items(raw), pace)
+
+
+def _counted(items: Iterable[Raw], pace: Pace) -> Iterator[Raw]:
+    for item in items:
+        pace.spend(OBJECT_WORK + len(item))
+        yield item
