@@ -5,7 +5,7 @@ import asyncio
 import resource
 from functools import partial
 
-from chaos.real import bodies, crowds, faults, full_house, memory, soak
+from chaos.real import bodies, crowds, faults, full_house, guarded, memory, soak
 from chaos.real.jobs import Job, Turn, run_jobs
 from chaos.real.pods import LIMIT_MIB, has_cgroups
 from chaos.real.verdict import Violation
@@ -18,7 +18,14 @@ _TURNS = {"stall": Turn.ALONE, "keys": Turn.ALONE, "soak": Turn.THROUGHOUT}
 
 def _scenarios(soak_seconds=0):
     """By name. Each takes an engine, and returns its figures or raises Violation."""
-    plain = (*faults.SCENARIOS, *memory.SCENARIOS, *crowds.SCENARIOS, full_house.everything, bodies.bodies)
+    plain = (
+        *faults.SCENARIOS,
+        *memory.SCENARIOS,
+        guarded.peak_guarded,
+        *crowds.SCENARIOS,
+        full_house.everything,
+        bodies.bodies,
+    )
     return {
         **{scenario.__name__.replace("_", "-"): scenario for scenario in plain},
         **{f"bodies-{version}": partial(bodies.bodies, version=version) for version in bodies.OLDER_ENVOYS},
