@@ -3,6 +3,7 @@
 import msgspec
 
 from payload_processor.formats.json_object import JsonError, JsonObject
+from payload_processor.pipeline.body import json_of
 from payload_processor.plugin_api import ApiFormat, Request, RequestPlugin
 
 # Servers built on pydantic, such as vLLM, stream for any of these, and would then go unmetered.
@@ -16,22 +17,21 @@ def _takes_stream_options(request: Request) -> bool:
     return request.body_format in (ApiFormat.CHAT, ApiFormat.COMPLETIONS)
 
 
-def _with_usage(raw: msgspec.Raw | None) -> msgspec.Raw | None:
-    """None if they ask for it already. The copy made here is gone before `Body.set` makes its own."""
-    try:
-        options = JsonObject(bytes(raw) if raw and memoryview(raw)[0] == ord("{") else b"{}")
-    except JsonError:
-        options = JsonObject(b"{}")
-    if options.raw("include_usage") == msgspec.Raw(b"true"):
-        return None
-    options.set("include_usage", True)
-    return msgspec.Raw(b"".join(options.pieces()))
-
-
 class StreamUsageEnforcer(RequestPlugin):
     async def on_request(self, request: Request) -> None:
         body = request.body
         if not _takes_stream_options(request) or str(body.scalar("stream")).lower() not in _TRUE:
             return
-        if (options := _with_usage(body.raw("stream_options"))) is not None:
-            body.set("stream_options", options)
+        raw = body.raw("stream_options")
+        try:
+            options = JsonObject(bytes(raw) if raw and memoryview(raw)[0] == ord("{") else b"{}")
+        except JsonError:
+            options = JsonObject(b"{}")
+        if options.raw("include_usage") == msgspec.Raw(b"true"):
+            return
+        options.set("include_usage", True)
+        if fields := json_of(body):
+            # `Body.set` would copy them twice more.
+            fields.set_pieces("stream_options", options.stored_pieces())
+        else:
+            body.set("stream_options", msgspec.Raw(b"".join(options.pieces())))
