@@ -12,7 +12,7 @@ from payload_processor.demo.manifests import chain
 from payload_processor.demo.providers.wire import Reply, data_event, json_reply, named_event
 from payload_processor.extproc.events import Chunk, Side
 from payload_processor.pipeline.assembly import assemble
-from payload_processor.pipeline.body import read_request_body
+from payload_processor.pipeline.body import json_of, read_request_body
 from payload_processor.pipeline.config import read_config
 from payload_processor.pipeline.limits import Budget, Holding, Limits
 from payload_processor.plugin_api import Body, Context, Headers, Request
@@ -288,6 +288,14 @@ async def test_a_body_that_was_edited_is_checked_and_masked_with_its_edits(nemo)
         exchange = await processor.request(saying(body, "al@b.org"))
     body["stream_options"]["include_usage"] = True
     assert exchange.request.json() == json.loads(saying(body, "<EMAIL>"))
+
+
+async def test_a_member_that_was_set_in_pieces_is_checked_whole(nemo):
+    request = Request(Headers({":path": CHAT}), Snapshot(), Logger())
+    request.body = Body.of_json(b'{"prompt":""}')
+    json_of(request.body).set_pieces("prompt", [b'"al@', b'b.org"'])
+    await NemoRequestGuard(NemoRequestGuard.Parameters(NOWHERE), Context(outside=nemo)).on_request(request)
+    assert request.body.read() == b'{"prompt":"<EMAIL>"}'
 
 
 async def test_a_long_text_file_is_sent_decoded_and_half_an_emoji_as_a_question_mark(nemo):

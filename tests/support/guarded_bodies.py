@@ -46,6 +46,7 @@ SHAPES = {
     "long text": lambda n, word: [_user(f"{word} {_words(n)}")],
     "wide text": lambda n, word: [_user(f"{word} {_words(n, _WIDE)}")],
     "escaped text": lambda n, word: [_user(f"{word} {_words(n * 4 // 5, _WIDE)}")],
+    "two texts": lambda n, word: [_user(_words(n // 10)), _user(f"{word} {_words(n * 9 // 10, _WIDE)}")],
     "tiny turns": lambda n, word: [_user(word), *_tiny_turns(n)],
     "turns": lambda n, word: [_user(f"{word} {_words(500, _WIDE)}") for _ in range(n // 550)],
     "long call": lambda n, word: [_call(f"{word} {_words(n * 7 // 8, _WIDE)}")],

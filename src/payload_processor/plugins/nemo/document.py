@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 import trio
 
 from payload_processor.formats.json_object import Bytes
-from payload_processor.formats.neutral.pieces import Buffer
+from payload_processor.formats.neutral.pieces import Buffer, slices
 from payload_processor.formats.neutral.storage import restored
 from payload_processor.formats.neutral.strings import decoded, escaped
 from payload_processor.plugins.nemo.json_strings import Found, Scanner, is_json
@@ -83,7 +83,7 @@ class _Passage:
 
 class Document:
     def __init__(self, pieces: Sequence[Bytes], scanner: Scanner, allowance: Allowance) -> None:
-        """Several pieces must be those of a `JsonObject`, which an edit cuts only beside values."""
+        """Several pieces must be JSON that is cut only before or after a value."""
         self._pieces = [memoryview(piece) for piece in pieces]
         if pieces[0][:3] == codecs.BOM_UTF8:
             self._pieces[0] = self._pieces[0][3:]
@@ -245,7 +245,7 @@ class Document:
             yield from self._texts(Cursor(text).read, bounds) if self._kinds[row] & _IS_JSON else (text,)
 
     async def replaced(self, changes: Changes) -> list[Bytes]:
-        """Mostly slices of the body. A joined text goes where it began. Raises NotReplaceable."""
+        """The new body in pieces. A joined text goes where it began. Raises NotReplaceable."""
         read, output = self._bytes, Buffer()
         edits: Iterable[_Edit] = self._edits(read, itertools.pairwise(self._bounds), changes)
         if self._passages or any(a > b for a, b in itertools.pairwise(self._starts[: self._bounds[1]])):
@@ -254,7 +254,16 @@ class Document:
         for piece in _spliced(read, edits):
             output.write(piece)
             await self._breath.after(0 if isinstance(piece, memoryview) else len(piece))
-        return [*map(restored, output.pieces())]
+        pieces = [*map(restored, output.pieces())]
+        if sum(len(piece) for piece in pieces if isinstance(piece, memoryview)) > self._offsets[-1] // 2:
+            return pieces
+        # A few slices would keep all of the old body while the new one is sent.
+        copies: list[Bytes] = []
+        for piece in pieces:
+            for part in slices(piece) if isinstance(piece, memoryview) else (piece,):
+                copies.append(part)
+                await self._breath.after(len(part))
+        return copies
 
     def _edits(self, read: _Read, bounds: Iterator[tuple[int, int]], changes: Changes) -> Iterator[_Edit]:
         for row in range(*next(bounds)):

@@ -65,6 +65,7 @@ class NemoRequestGuard(Guard, RequestPlugin):
 
     def _check_shape(self, body: Body) -> None:
         for name in body:
+            # `raw` also joins a member that was set in pieces, as `Document` needs.
             raw, field = memoryview(body.raw(name) or b"null"), name.lower()
             if raw[0] == ord("n"):
                 continue

@@ -83,7 +83,8 @@ class VerdictReader:
         except ValueError:
             said, self._broken = "", True
         if not self._dropped:
-            self._content.write(said.encode())
+            # `encode` cuts a larger block down, and keeping those would leave the heap full of holes.
+            self._content.write(bytes(memoryview(said.encode())))
         if self._cut.startswith('"'):
             self._json += self._cut.encode(errors="surrogateescape") + self._decoder.getstate()[0]
             self._in_content = False
