@@ -8,7 +8,7 @@ import attrs
 
 from benchmarks import traffic
 from chaos.real import wire
-from chaos.real.rig import open_rig
+from chaos.real.rig import MEDIA_MODEL, open_rig
 from chaos.real.verdict import require
 from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain
 from payload_processor.demo.processes import LOOPBACK
@@ -44,7 +44,7 @@ async def _guarded_stage():
 
 async def _ratio(rig, shape, size, verdict):
     """How far one request raises the resident memory, in sizes of its body."""
-    request = guarded_request(shape, size, verdict, traffic.MODEL)
+    request = guarded_request(shape, size, verdict, MEDIA_MODEL if shape == "form" else traffic.MODEL)
     counter = f'ipp_guard_verdicts_total(?=.*verdict="{verdict}")'
     before = await rig.pod.metric(counter)
     resting = rig.pod.rss_mib()

@@ -135,6 +135,15 @@ async def test_the_text_of_a_form_is_passed_blocked_or_masked(nemo, path, field)
     assert masked.request.body == form(field, "<EMAIL>")
 
 
+# Slices of 8 KiB end somewhere in the boundary.
+@pytest.mark.parametrize("length", range(8188, 8193))
+async def test_a_mask_cannot_put_a_boundary_into_a_form(nemo, length):
+    nemo.scripts.append(json_reply({"status": "modified", "content": "a" * length + "\n--b"}))
+    async with serving(nemo) as processor:
+        exchange = await processor.request(form("prompt", "fine"), "/v1/audio/speech", headers=FORM)
+    assert b"the boundary occurs" in exchange.response.body
+
+
 @pytest.mark.parametrize(("path", "media"), [(CHAT, True), ("/v1/audio/transcriptions", False)])
 async def test_a_form_is_refused_where_json_belongs_or_media_is_not_allowed(nemo, path, media):
     async with serving(nemo, allowMedia=media) as processor:

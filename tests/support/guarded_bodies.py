@@ -4,7 +4,7 @@ import base64
 import json
 import random
 
-CHAT = "/v1/chat/completions"
+CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 # The word that makes the simulated NeMo give each verdict.
 WORDS = {"passed": "fine", "blocked": "forbidden", "modified": "al@b.org"}
 # Just under the guard's limit.
@@ -42,7 +42,7 @@ def _tiny_turns(size):
 
 
 # Each gives a history of about so many bytes, which holds the word.
-SHAPES = {
+HISTORIES = {
     "long text": lambda n, word: [_user(f"{word} {_words(n)}")],
     "wide text": lambda n, word: [_user(f"{word} {_words(n, _WIDE)}")],
     "escaped text": lambda n, word: [_user(f"{word} {_words(n * 4 // 5, _WIDE)}")],
@@ -54,9 +54,16 @@ SHAPES = {
     "text file": lambda n, word: [_user(word), _file("text/plain", _words(n * 3 // 4, _WIDE).encode())],
     "image": lambda n, word: [_user(word), _file("image/png", random.randbytes(n * 3 // 4))],
 }
+SHAPES = (*HISTORIES, "form")
 
 
 def guarded_request(shape, size, verdict, model):
     """Its body, its headers and its path."""
-    body = {"model": model, "messages": SHAPES[shape](size, WORDS[verdict])}
+    if shape == "form":
+        part = '--cut\r\ncontent-disposition: form-data; name="{}"\r\n\r\n{}\r\n'.format
+        form = (
+            part("model", model) + part("prompt", f"{WORDS[verdict]} {_words(size, _WIDE)}") + "--cut--\r\n"
+        )
+        return form.encode(), {"content-type": "multipart/form-data; boundary=cut"}, TRANSCRIPTIONS
+    body = {"model": model, "messages": HISTORIES[shape](size, WORDS[verdict])}
     return json.dumps(body, separators=(",", ":"), ensure_ascii="escaped" in shape).encode(), {}, CHAT

@@ -1,7 +1,7 @@
 """The fields of a `multipart/form-data` body, found in place so that an edit leaves the files alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from email.message import Message
 from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
@@ -32,7 +32,7 @@ class Form:
 
     def __init__(self, data: bytes | bytearray, content_type: str) -> None:
         self._data = data
-        self._edits: dict[tuple[int, int], bytes] = {}
+        self._edits: dict[tuple[int, int], Sequence[Bytes]] = {}
         self._fields: dict[str, list[tuple[int, int]]] = {}
         # The first boundary's. Servers differ on where a part ends if a form has both kinds.
         self._line_end = b""
@@ -93,29 +93,36 @@ class Form:
             raise FormError(f'duplicate part "{name}"')
         return spans[0] if spans else None
 
-    def get(self, name: str) -> str | None:
+    def part(self, name: str) -> Sequence[Bytes] | None:
+        """The content, in pieces that are not copies."""
         span = self._span(name)
-        if span is None:
-            return None
-        return (self._edits[span] if span in self._edits else self._data[slice(*span)]).decode(
-            errors="replace"
-        )
+        return span and self._edits.get(span, [memoryview(self._data)[slice(*span)]])
+
+    def get(self, name: str) -> str | None:
+        pieces = self.part(name)
+        return None if pieces is None else b"".join(pieces).decode(errors="replace")
 
     scalar = get
 
     def set(self, name: str, value: str) -> None:
+        self.set_part(name, [value.encode()])
+
+    def set_part(self, name: str, pieces: Sequence[Bytes]) -> None:
         span = self._span(name)
         if span is None:
             raise FormError(f'there is no part "{name}"')
-        if b"\n" + self._boundary in b"\n" + value.encode():
-            raise FormError(f'the boundary occurs in the new value of "{name}"')
-        self._edits[span] = value.encode()
+        recent = b"\n"
+        for piece in pieces:
+            recent = recent[-len(self._boundary) :] + piece
+            if b"\n" + self._boundary in recent:
+                raise FormError(f'the boundary occurs in the new value of "{name}"')
+        self._edits[span] = pieces
 
     def pieces(self) -> list[Bytes]:
         view, copied = memoryview(self._data), 0
         pieces: list[Bytes] = []
         for (start, end), value in sorted(self._edits.items()):
-            pieces += view[copied:start], value
+            pieces += view[copied:start], *value
             copied = end
             if self._data[end] not in b"\r\n":
                 # An empty part may share its last line end with the boundary.

@@ -116,6 +116,25 @@ class Body:
             raise _bad(error) from None
         self._sent = None
 
+    def part(self, name: str) -> Sequence[Bytes]:
+        """The content of a form's part, in pieces that are not copies. Empty if there is no such part."""
+        fields = self._parsed()
+        try:
+            return () if fields is None or isinstance(fields, JsonObject) else fields.part(name) or ()
+        except ValueError as error:
+            raise _bad(error) from None
+
+    def set_part(self, name: str, pieces: Sequence[Bytes]) -> None:
+        """Replace the content of a form's part, without a copy."""
+        fields = self._parsed()
+        try:
+            if fields is None or isinstance(fields, JsonObject):
+                raise ValueError("the body is not a form")
+            fields.set_part(name, pieces)
+        except ValueError as error:
+            raise _bad(error) from None
+        self._sent = None
+
     def remove(self, name: str) -> None:
         fields = self._parsed()
         if isinstance(fields, JsonObject):

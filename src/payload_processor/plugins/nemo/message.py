@@ -15,12 +15,14 @@ from payload_processor.formats.neutral.pieces import Buffer
 from payload_processor.formats.neutral.strings import escaped
 from payload_processor.plugins.nemo.texts import Breath, Text
 
-# For each text in turn: the new one, escaped, or None. Each must be read before the next is asked for.
+# For each text in turn: the new one in pieces, or None. Each must be read before the next is asked for.
 Changes = Iterator[Iterable[bytes] | None]
 
 # Texts are numbered in two bytes, since a body may have one in every twenty. This is the number of none.
 _NONE = 0xFFFF
 _BREAK = escaped("\n")
+# Ends each new text. UTF-8 never holds it.
+_END = b"\xff"
 
 
 class _Measure(NamedTuple):
@@ -32,9 +34,9 @@ class _Measure(NamedTuple):
 
 
 class Message:
-    def __init__(self, texts: Callable[[], Iterable[Text]], most: int) -> None:
-        """`texts` gives the same ones each time, and no more than `most`."""
-        self._texts, self._most = texts, most
+    def __init__(self, texts: Callable[[], Iterable[Text]], most: int, *, in_json: bool = True) -> None:
+        """`texts` gives the same ones each time, and no more than `most`. In JSON, new ones come escaped."""
+        self._texts, self._most, self._in_json = texts, most, in_json
         # With a secret key, nobody can hide a text behind another of the same digest.
         self._hash = hashlib.blake2b(digest_size=8, key=secrets.token_bytes(16))
         self._breath = Breath()
@@ -105,9 +107,10 @@ class Message:
                 return None
             changed[number], new[-1] = True, new[-1][:-1]
             while new:
-                new_texts.write(literal := escaped(new.popleft().decode()))
-                await self._breath.after(len(literal))
-            new_texts.write(b"\n")
+                piece = new.popleft()
+                new_texts.write(escaped(piece.decode()) if self._in_json else piece)
+                await self._breath.after(len(piece))
+            new_texts.write(_END)
         return self._spread(changed, deque(map(bytes, new_texts.pieces()))) if any(changed) else None
 
     def _spread(self, changed: bytearray, new_texts: deque[bytes]) -> Changes:
@@ -121,17 +124,19 @@ class Message:
             if first == _NONE or not changed[first]:
                 yield None
                 continue
-            new = kept.pop(first, None) or (piece.removesuffix(b"\n") for piece in _take_lines(new_texts, 1))
+            new = kept.pop(first, None) or (
+                piece.removesuffix(_END) for piece in _take_lines(new_texts, 1, _END)
+            )
             if lasts[first] > number:
                 new = kept[first] = tuple(new)
             yield new
 
 
-def _take_lines(pieces: deque[bytes], count: int) -> Iterator[bytes]:
-    """Takes so many lines off the front, each with its break, or as many as there are."""
+def _take_lines(pieces: deque[bytes], count: int, end: bytes = b"\n") -> Iterator[bytes]:
+    """Takes so many lines off the front, each with its end, or as many as there are."""
     while count and pieces:
         piece = pieces.popleft()
-        *lines, rest = piece.split(b"\n", count)
+        *lines, rest = piece.split(end, count)
         count -= len(lines)
         if rest and not count:
             pieces.appendleft(rest)

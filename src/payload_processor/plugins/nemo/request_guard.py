@@ -2,12 +2,14 @@
 
 import re
 
+from payload_processor.formats.multipart import Form
+from payload_processor.formats.neutral.strings import decoded
 from payload_processor.plugin_api import ApiFormat, Body, Code, Refusal, Request, RequestPlugin
 from payload_processor.plugins.nemo.document import Document, TooMuchText
 from payload_processor.plugins.nemo.guard import Guard
 from payload_processor.plugins.nemo.json_strings import Scanner, is_rpc_batch
 from payload_processor.plugins.nemo.message import Message
-from payload_processor.plugins.nemo.texts import unescaped
+from payload_processor.plugins.nemo.texts import Breath
 
 # On a path that is no known API's, these mark a body as a model's or an MCP server's input.
 _MARKS = frozenset({"contents", "input", "inputs", "jsonrpc", "messages", "model", "prompt"})
@@ -55,13 +57,25 @@ class NemoRequestGuard(Guard, RequestPlugin):
     async def _check_form(self, request: Request) -> None:
         self.admit_media(Code.BadRequest)
         body = request.body
-        texts = {name: body.text(name) for name in body if _FORM_TEXT.search(name)}
-        self.allowance().take_characters(sum(map(len, texts.values())))
-        message = Message(lambda: ([text] for text in texts.values()), len(texts))
+        parts = {name: body.part(name) for name in body if _FORM_TEXT.search(name)}
+        message = Message(
+            lambda: (decoded(part, "replace") for part in parts.values()), len(parts), in_json=False
+        )
+        allowance, breath = self.allowance(), Breath()
+        for part in parts.values():
+            for text in decoded(part, "replace"):
+                allowance.take_characters(len(text))
+                await breath.after(len(text))
         if changes := await self.check_message(request, message):
-            for name, new in zip(texts, changes, strict=True):
-                if new is not None:
-                    body.set(name, "".join(unescaped(new)))
+            new = {name: list(text) for name, text in zip(parts, changes, strict=True) if text is not None}
+            if sum(len(piece) for name in new for piece in parts[name]) > sum(map(len, body.pieces())) // 2:
+                # A form made from the rest lets the old one go before the new texts are sent.
+                for name in new:
+                    body.set_part(name, [b" "])
+                rest = b"".join(body.pieces())
+                request.body = body = Body((rest,), Form(rest, request.headers.get("content-type")))
+            for name, pieces in new.items():
+                body.set_part(name, pieces)
 
     def _check_shape(self, body: Body) -> None:
         for name in body:
