@@ -1,6 +1,7 @@
 """Requests that are huge in one odd place: any string, object or array of a request that has everything."""
 
 import base64
+import functools
 import itertools
 import json
 import random
@@ -63,6 +64,8 @@ _RARE = {
         "metadata": {"user_id": "a"},
     },
 }
+# The length of noise in a name, which leaves it one that providers take.
+_NOISY = 56
 _NAMES = ("name", "id", "call_id", "tool_call_id", "tool_use_id")
 
 
@@ -76,6 +79,7 @@ def _words():
     return map("".join, itertools.product(letters, repeat=3))
 
 
+@functools.cache
 def _noise(size):
     """It does not compress, and is base64 of text."""
     letters = random.Random(size).randbytes(size * 3 // 4).translate(bytes(range(128)) * 2)
@@ -89,9 +93,14 @@ def _renamed(value, word):
 
 
 def _many(template, size):
-    """Copies with a word of their own for each `@`, as many as translation takes or as fit."""
-    count = min((MAX_VALUES - 200) // (template.count(",") + 1), size // (len(template) + 3))
-    return ",".join(template.replace("@", word) for word in itertools.islice(_words(), count))
+    """As many copies as translation takes or as fit, each with its own word for `@` and its noise for `%`."""
+    each = len(template) + 2 * template.count("@") + (_NOISY - 1) * template.count("%") + 1
+    count = min((MAX_VALUES - 200) // (template.count(",") + 1), size // each)
+    letters = _noise(size).replace("+", "-").replace("/", "_")
+    return ",".join(
+        template.replace("@", word).replace("%", letters[number * _NOISY : (number + 1) * _NOISY])
+        for number, word in enumerate(itertools.islice(_words(), count))
+    )
 
 
 def _swollen(value, size):
@@ -105,11 +114,15 @@ def _swollen(value, size):
         yield "crowded", lambda: "{" + _many('"@":1', size) + f",{inside}}}"
         yield "nested", lambda: "{" + _many('"@":' + "[" * 50 + "]" * 50, size) + f",{inside}}}"
         yield "wide keys", lambda: "{" + _many('"@😀' + "a" * 1000 + '":1', size) + f",{inside}}}"
+        yield "noisy", lambda: "{" + _many('"%":{}', size) + f",{inside}}}"
         yield "long key", lambda: f'{{"😀{_noise(size)}":1,{inside}}}'
         if isinstance(first := next(iter(value.values())), dict):
             yield "repeated", lambda: "{" + _many(f'"@":{_json(first)}', size) + f",{inside}}}"
     elif isinstance(value, list) and value:
-        for name, items in (("repeated", _json(_renamed(value, "@"))[1:-1]), ("identical", inside)):
+        named = {
+            name: _json(_renamed(value, word))[1:-1] for name, word in (("repeated", "@"), ("noisy", "n%"))
+        }
+        for name, items in (named | {"identical": inside}).items():
             yield name, lambda items=items: f"[{_many(items, size)}]"
 
 
@@ -120,8 +133,12 @@ def _places(value, path=""):
         yield from _places(value[key], f"{path}/{key}")
 
 
+def _body(around, make, model):
+    return make().join(around).replace('"model":"m"', f'"model":"{model}"', 1).encode()
+
+
 def swellings(client, size):
-    """By name, a function that gives a body of up to about `size` bytes."""
+    """By name, a function that gives a model's request of up to about `size` bytes."""
     found = {}
     full = json.loads(samples.requests(client)[-1])
     for sample, body in (("full", full), ("rare", json.loads(_json({"model": "m", **_RARE[client]})))):
@@ -130,5 +147,5 @@ def swellings(client, size):
             value, holder[key] = holder[key], _HOLE
             around, holder[key] = _json(root[sample]).split(_json(_HOLE)), value
             for name, make in _swollen(value, size):
-                found[f"{path} {name}"] = lambda make=make, around=around: make().join(around).encode()
+                found[f"{path} {name}"] = functools.partial(_body, around, make)
     return found

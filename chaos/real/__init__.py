@@ -5,14 +5,17 @@ import asyncio
 import resource
 from functools import partial
 
-from chaos.real import bodies, crowds, faults, full_house, guarded, memory, soak
+from chaos.real import bodies, crowds, faults, full_house, guarded, memory, peaks, soak
 from chaos.real.jobs import Job, Turn, run_jobs
 from chaos.real.pods import LIMIT_MIB, has_cgroups
 from chaos.real.verdict import Violation
 from payload_processor.transport.engines import ENGINES
 
-# Bounds a scenario that hangs, beyond the length of a soak. `everything` is six scenarios in one.
-_SCENARIO_SECONDS, _EVERYTHING_SECONDS = 400, 1200
+# Bounds a scenario that hangs, beyond the length of a soak. Some are many scenarios in one.
+_SCENARIO_SECONDS = 400
+_LONGER_SECONDS = {"everything": 1200, "peak": 1200, "peak-guarded": 1200, "peak-everywhere": 3600}
+# It takes as long as all the others together.
+_ONLY_BY_NAME = "peak-everywhere"
 _TURNS = {"stall": Turn.ALONE, "keys": Turn.ALONE, "soak": Turn.THROUGHOUT}
 
 
@@ -21,6 +24,7 @@ def _scenarios(soak_seconds=0):
     plain = (
         *faults.SCENARIOS,
         *memory.SCENARIOS,
+        *peaks.SCENARIOS,
         guarded.peak_guarded,
         *crowds.SCENARIOS,
         full_house.everything,
@@ -58,7 +62,8 @@ def _known(name):
 
 def new_parser(program, description):
     parser = argparse.ArgumentParser(prog=program, description=description)
-    parser.add_argument("scenario", nargs="*", type=_known, help=f"default: all of {', '.join(_scenarios())}")
+    names = f"of {', '.join(_scenarios())} (default: all but {_ONLY_BY_NAME})"
+    parser.add_argument("scenario", nargs="*", type=_known, help=names)
     parser.add_argument("--engine", choices=ENGINES, help="default: both")
     parser.add_argument("--soak-seconds", type=positive, default=600, help="default: 600")
     parser.add_argument("--jobs", type=positive, default=2, help="short scenarios at a time (default: 2)")
@@ -70,8 +75,8 @@ def run_scenarios(arguments, *other_jobs):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     scenarios, jobs = _scenarios(arguments.soak_seconds), []
-    for name in arguments.scenario or scenarios:
-        seconds = _EVERYTHING_SECONDS if name == "everything" else _SCENARIO_SECONDS
+    for name in arguments.scenario or [name for name in scenarios if name != _ONLY_BY_NAME]:
+        seconds = _LONGER_SECONDS.get(name, _SCENARIO_SECONDS)
         seconds += arguments.soak_seconds if name == "soak" else 0
         for engine in [arguments.engine] if arguments.engine else ENGINES:
             work = partial(_play, scenarios[name], engine, seconds)

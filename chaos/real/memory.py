@@ -1,4 +1,4 @@
-"""What one large body costs: memory, and the wait of other streams."""
+"""The largest bodies: whether they fit, and how long other streams wait for them."""
 
 import asyncio
 import gzip
@@ -8,30 +8,23 @@ import time
 from benchmarks import traffic
 from benchmarks.http1 import chunk
 from chaos.real.bodies import random_body
-from chaos.real.rig import ALONE, BOTH, BUFFERED, MEDIA_MODEL, open_rig
+from chaos.real.rig import ALONE, BUFFERED, MEDIA_MODEL, open_rig
 from chaos.real.verdict import require, until
-from chaos.shapes import MESSAGES, SHAPES, shaped
+from chaos.shapes import MESSAGES, shaped
 
-_BODY_BYTES = 20_000_000
+BODY_BYTES = 20_000_000
 # Translation copies short strings, and takes no more than 8 MiB of them.
-_HISTORY_BYTES = 8_000_000
-_LEAST_BYTES = 1_000_000
-# Enough to load the code of a long translation.
-_WARMING_BYTES = 200_000
-_MOST_TIMES_BODY = 2.5
+HISTORY_BYTES = 8_000_000
 _TOKEN_SECONDS = 0.005
 _LONGEST_STALL_SECONDS = 1.0
 
 
-def _shaped_request(shape, size):
-    return shaped(shape, MESSAGES, min(size, _HISTORY_BYTES), traffic.MODEL), {}, traffic.MESSAGES_PATH
-
-
-def large_requests(size=_BODY_BYTES):
+def large_requests(size=BODY_BYTES):
     """By name: a body of `size` bytes before any compression, its headers and its path."""
     body = random_body(size)
     field = b'--cut\r\ncontent-disposition: form-data; name="%b"\r\n\r\n%b\r\n'
     form = field % (b"model", MEDIA_MODEL.encode()) + field % (b"file", body) + b"--cut--\r\n"
+    history = shaped("turns", MESSAGES, min(size, HISTORY_BYTES), traffic.MODEL)
     return {
         "edited": (body, {}, traffic.CHAT_PATH),
         "compressed": (gzip.compress(body, 1), {"content-encoding": "gzip"}, traffic.CHAT_PATH),
@@ -41,54 +34,8 @@ def large_requests(size=_BODY_BYTES):
             "/v1/audio/transcriptions",
         ),
         "translated": (body, {}, traffic.MESSAGES_PATH),
-        "translated history": _shaped_request("turns", size),
+        "translated history": (history, {}, traffic.MESSAGES_PATH),
     }
-
-
-async def _added_bytes(rig, name, request, resting):
-    """For each stage, how far this request takes its memory above `resting`."""
-    pods = [stage[0] for stage in rig.pods]
-    for pod in pods:
-        pod.reset_peak()
-    with rig.doing(name):
-        require((reply := await rig.post(*request)).ok, reply)
-        await rig.check_unharmed()
-    return [(pod.peak_mib() - base) * 2**20 for pod, base in zip(pods, resting, strict=True)]
-
-
-async def _peaks(engine, stages, shapes):
-    ratios = {}
-    async with open_rig(engine, stages) as rig:
-        pods = [stage[0] for stage in rig.pods]
-        for request in large_requests(1000).values():
-            await rig.post(*request)
-        resting = [pod.rss_mib() for pod in pods]
-        requests = large_requests()
-        del requests["translated history"]
-        for name, request in requests.items():
-            *earlier, last = await _added_bytes(rig, name, request, resting)
-            ratios[name] = last / _BODY_BYTES
-            for added in earlier:
-                ratios["routed"] = max(ratios.get("routed", 0), added / _BODY_BYTES)
-        kept = max([await pod.shrinks_to(base) for pod, base in zip(pods, resting, strict=True)])
-    for shape, size in itertools.product(shapes, (_LEAST_BYTES, _HISTORY_BYTES)):
-        # These bodies are smaller, so each gets a new process: what one leaves would count against the next.
-        async with open_rig(engine, stages[-1:]) as rig:
-            await rig.post(*_shaped_request(shape, _WARMING_BYTES))
-            request = _shaped_request(shape, size)
-            (added,) = await _added_bytes(rig, shape, request, [rig.pod.rss_mib()])
-            ratios[f"{shape} {len(request[0]) / 1e6:.1f} MB"] = added / len(request[0])
-    summary = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items()) + f"; {kept:.0f} MiB kept"
-    require(max(ratios.values()) < _MOST_TIMES_BODY, summary)
-    return summary
-
-
-async def peak(engine):
-    return await _peaks(engine, BOTH, SHAPES)
-
-
-async def peak_buffered(engine):
-    return await _peaks(engine, BUFFERED, ("turns", "short turns", "calls"))
 
 
 async def largest(engine):
@@ -131,4 +78,4 @@ async def stall(engine):
     return summary
 
 
-SCENARIOS = (peak, peak_buffered, largest, stall)
+SCENARIOS = (largest, stall)

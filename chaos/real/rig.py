@@ -21,11 +21,22 @@ from payload_processor.demo.envoy import find_envoy
 from payload_processor.demo.envoy_config import BodyMode, EnvoyOptions, Route, bootstrap
 from payload_processor.demo.processes import reserved_port
 from payload_processor.demo.stages import AFTER_AUTH, BEFORE_AUTH
+from payload_processor.formats.names import ApiFormat
 
 BOTH = (BEFORE_AUTH, AFTER_AUTH)
 ALONE = (AFTER_AUTH,)
 BUFFERED = (attrs.evolve(AFTER_AUTH, filter=attrs.evolve(AFTER_AUTH.filter, request_body=BodyMode.BUFFERED)),)
 MEDIA_MODEL = "ears"
+# Its Chat provider gets histories cleaned of what its other provider left in them.
+MIXED_MODEL = "mixed"
+# Each has a model of its name.
+PROVIDER_FORMATS = (
+    ApiFormat.CHAT,
+    ApiFormat.RESPONSES,
+    ApiFormat.MESSAGES,
+    ApiFormat.GEMINI,
+    ApiFormat.CONVERSE,
+)
 _AUTH_SECONDS = 0.02
 _EXT_AUTHZ = "type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthz"
 _ENDPOINTS = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
@@ -34,7 +45,15 @@ _ENDPOINTS = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment
 def resources(key=traffic.KEY):
     _, *rest = traffic.resources(1)
     media = manifests.model(MEDIA_MODEL, manifests.ref("acme", "ears-target", "openai-media"))
-    return [manifests.secret("acme", {"api-key": key}), *rest, media]
+    formats = [manifests.model(str(each), manifests.ref("acme", "m", each)) for each in PROVIDER_FORMATS]
+    refs = manifests.ref("acme", "m", weight=1), manifests.ref("acme", "m", ApiFormat.GEMINI, weight=0)
+    return [
+        manifests.secret("acme", {"api-key": key}),
+        *rest,
+        media,
+        *formats,
+        manifests.model(MIXED_MODEL, *refs),
+    ]
 
 
 def _replace(path, text):

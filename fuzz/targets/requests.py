@@ -59,7 +59,7 @@ def as_if_long(page_bytes: int) -> Iterator[None]:
     with (
         mock.patch.object(packing, "_PAGE_BYTES", page_bytes),
         mock.patch.object(walking, "_WALKED_BYTES", page_bytes),
-        mock.patch.object(pacing, "_LEAST_ROOM", page_bytes),
+        mock.patch.object(pacing, "_ROOM_BYTES", page_bytes),
         long_translation(lambda: None),
     ):
         yield

@@ -30,6 +30,13 @@ def serving(client, other=None):
     return open_processor(None, [*manifests.external_model("m", client)[:2], manifests.model("m", *refs)])
 
 
+async def test_a_long_history_that_only_looks_marked_goes_on_byte_for_byte():
+    said = {"role": "user", "content": "__sig__ half an emoji \ud83d " * 10_000}
+    body = json.dumps({"model": "m", "messages": [said]}).encode()
+    async with serving(CHAT, GEMINI) as processor:
+        assert (await processor.request(body)).request.body == body
+
+
 async def answered_by(client, provider, body):
     async with open_processor(None, manifests.external_model("m", provider)) as processor:
         exchange = await processor.request(body, t.PATHS[client])

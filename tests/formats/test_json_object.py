@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from payload_processor.formats import json_object
 from payload_processor.formats.json_object import JsonError, JsonObject
 
 KEYS = st.sampled_from(["a", "b", "model", 'q"\\', "é"])
@@ -14,6 +15,14 @@ VALUES = st.recursive(
 )
 SPACE = st.sampled_from(["", " ", "\r\n\t"])
 REMOVE = object()
+
+
+@pytest.fixture(autouse=True, scope="module", params=["decoded", "walked"])
+def either_way(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "walked":
+            patch.setattr(json_object, "_SMALL_BYTES", 0)
+        yield
 
 
 def written(pairs, space):
@@ -54,6 +63,13 @@ def test_exactly_the_objects_with_a_repeated_key_are_refused_by_its_name(pairs, 
 def test_the_shortest_repeated_member_is_noticed(text):
     with pytest.raises(JsonError, match="duplicate key"):
         JsonObject(text)
+
+
+def test_an_edit_after_a_byte_order_mark_is_in_its_place():
+    edited = JsonObject(b'\xef\xbb\xbf {"a":1, "model":"m"}')
+    edited.set("model", "n")
+    edited.remove("a")
+    assert b"".join(edited.pieces()) == b'\xef\xbb\xbf {"model":"n"}'
 
 
 def test_a_lone_surrogate_survives_an_edit_beside_it():

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -22,7 +21,7 @@ from payload_processor.formats.neutral.strings import LongString
 from payload_processor.formats.translate_request import Destination
 from tests.support import translation as t
 from tests.support.translation import CHAT, CONVERSE, GEMINI, MESSAGES, RESPONSES
-from tests.support.translation_requests import HI, cells, full_request, split
+from tests.support.translation_requests import HI, cells, full_request, measured, split
 
 # Each shape meets two of the pairs, and each pair several shapes.
 CASES = [(shape, *t.CELLS[(number + 5 * k) % 12]) for number, shape in enumerate(SHAPES) for k in range(2)]
@@ -30,17 +29,6 @@ CASES = [(shape, *t.CELLS[(number + 5 * k) % 12]) for number, shape in enumerate
 FIXED_BYTES = 200_000
 AWKWARD = 'a😀 "\\\n\x01é\\u00'
 LONG = AWKWARD * (LONG_BYTES // 8)
-
-
-def measured(work):
-    """Its result, the most that it allocated, and how often it paused."""
-    pauses = []
-    tracemalloc.start()
-    try:
-        with long_translation(lambda: pauses.append(None)):
-            return work(), tracemalloc.get_traced_memory()[1], len(pauses)
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("shape", "client", "provider"), CASES)

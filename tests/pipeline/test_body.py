@@ -1,12 +1,14 @@
 import gzip
 import json
+import random
 
 import brotli
 import pytest
 import zstandard
 
-from payload_processor.demo.manifests import BEFORE_AUTH_PLUGINS, chain
-from payload_processor.testing import open_processor
+from payload_processor.demo.manifests import BEFORE_AUTH_PLUGINS, chain, external_model
+from payload_processor.plugin_api import RequestPlugin
+from payload_processor.testing import BodyMode, open_processor
 
 FORM = {"content-type": 'multipart/form-data; boundary="b"'}
 TEXT = {"content-type": "text/plain"}
@@ -44,6 +46,32 @@ async def test_the_model_is_found_and_the_body_goes_on_byte_for_byte(body, heade
     assert request.headers.get("content-encoding") == headers.get("content-encoding")
 
 
+@pytest.mark.parametrize(("encoding", "compress"), [("br", brotli.compress), ("zstd", zstandard.compress)])
+async def test_a_body_that_is_decompressed_in_several_passes_is_whole(encoding, compress):
+    members = {"model": "m", "x": random.Random(0).randbytes(800_000).hex()}
+    text = json.dumps(members).encode()
+    body = compress(text, quality=1) if encoding == "br" else compress(text)
+    async with open_processor(None, external_model("m", "openai-completions")) as processor:
+        sent = await processor.request(body, "/v1/completions", {"content-encoding": encoding})
+        cut = await processor.request(body[:-9], "/v1/completions", {"content-encoding": encoding})
+    assert sent.request.json() == members | {"model": "m-target"}
+    assert cut.response.status == 400
+
+
+@pytest.mark.parametrize("mode", [BodyMode.FULL_DUPLEX_STREAMED, BodyMode.BUFFERED])
+async def test_an_edit_survives_a_read_of_a_large_compressed_body(mode):
+    class Edits(RequestPlugin):
+        async def on_request(self, request):
+            request.body.set("model", "n")
+            assert type(request.body.read()) is bytes and request.body.edited
+
+    members = {"model": "m", "x": "a" * 500_000}
+    body, headers = gzip.compress(json.dumps(members).encode()), {"content-encoding": "gzip"}
+    async with open_processor(chain(["edits"]), plugins={"edits": Edits}) as processor:
+        sent = (await processor.request(body, headers=headers, request_mode=mode)).request
+    assert sent.json() == members | {"model": "n"} and "content-encoding" not in sent.headers
+
+
 @pytest.mark.parametrize(
     ("body", "headers", "cause"),
     [
@@ -67,6 +95,7 @@ async def test_the_model_is_found_and_the_body_goes_on_byte_for_byte(body, heade
         (part(b"model", b"m") + part(b"model", b"n") + b"--b--", FORM, 'duplicate part "model"'),
         (part(b"x; name=model", b"m") + b"--b--", FORM, "more than one name"),
         (part(b"model", b"m"), FORM, "closing boundary"),
+        pytest.param(part(b"model", b"m" * 70_000) + b"--b--", FORM, "longer than 65536", id="long part"),
         (b"--b--", {"content-type": "multipart/form-data"}, "no boundary"),
     ],
 )

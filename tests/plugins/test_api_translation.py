@@ -5,8 +5,10 @@ import trio
 
 from chaos.shapes import shaped
 from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain, external_model
+from payload_processor.formats.neutral import pacing
+from payload_processor.plugin_api import RequestPlugin
 from payload_processor.plugins import api_translation
-from payload_processor.testing import open_processor
+from payload_processor.testing import BodyMode, open_processor
 from tests.support import translation as t
 
 HI = [{"role": "user", "content": "hi"}]
@@ -29,6 +31,33 @@ async def test_the_reply_is_translated_once_whatever_the_response_list_holds(res
         assert (reply.json()["model"], reply.json()["choices"][0]["message"]["content"]) == ("m", "Hello.")
         assert reply.headers["content-length"] == str(len(reply.body))
         assert "etag" not in reply.headers
+
+
+@pytest.mark.parametrize("mode", [BodyMode.FULL_DUPLEX_STREAMED, BodyMode.BUFFERED])
+@pytest.mark.parametrize("later", ["nothing", "edits", "reads", "both"])
+async def test_later_plugins_see_and_change_a_body_that_is_kept_deflated(monkeypatch, mode, later):
+    class Later(RequestPlugin):
+        async def on_request(self, request):
+            body = request.body
+            seen.append(b"".join(body.pieces()))
+            if later in ("reads", "both"):
+                assert body.read() == seen[0] and body.get("messages") == history
+            if later in ("edits", "both"):
+                assert (body.scalar("messages"), body.scalar("max_tokens")) == (None, 4096)
+                body.set("max_tokens", 5)
+                body.remove("model")
+
+    monkeypatch.setattr(pacing, "_ROOM_BYTES", 0)
+    body, seen = shaped("turns", t.CHAT, 400_000, "m"), []
+    history = json.loads(body)["messages"]
+    config = chain([*AFTER_AUTH_PLUGINS, "later"])
+    async with open_processor(config, external_model("m", "messages"), plugins={"later": Later}) as processor:
+        sent = (await processor.request(body, request_mode=mode)).request
+    translated = {"model": "m-target", "max_tokens": 4096, "messages": history}
+    assert json.loads(seen[0]) == translated
+    edited = later in ("edits", "both")
+    assert sent.json() == ({"max_tokens": 5, "messages": history} if edited else translated)
+    assert sent.headers.get("content-length", str(len(sent.body))) == str(len(sent.body))
 
 
 async def test_a_short_request_is_served_while_a_long_one_is_translated(monkeypatch):

@@ -12,7 +12,8 @@ from payload_processor.demo.manifests import chain
 from payload_processor.demo.providers.wire import Reply, data_event, json_reply, named_event
 from payload_processor.extproc.events import Chunk, Side
 from payload_processor.pipeline.assembly import assemble
-from payload_processor.pipeline.body import json_of, read_request_body
+from payload_processor.pipeline.body import json_of
+from payload_processor.pipeline.body_reading import read_request_body
 from payload_processor.pipeline.config import read_config
 from payload_processor.pipeline.limits import Budget, Holding, Limits
 from payload_processor.plugin_api import Body, Context, Headers, Request
@@ -307,6 +308,13 @@ async def test_a_member_that_was_set_in_pieces_is_checked_whole(nemo):
     assert request.body.read() == b'{"prompt":"<EMAIL>"}'
 
 
+async def test_a_batch_in_pieces_is_checked_whole(nemo):
+    request = Request(Headers({":path": "/mcp"}), Snapshot(), Logger())
+    request.body = Body.of_bytes(b'[{"jsonrpc":"2.0",', b'"params":{"a":"al@', b'b.org"}}]')
+    await NemoRequestGuard(NemoRequestGuard.Parameters(NOWHERE), Context(outside=nemo)).on_request(request)
+    assert request.body.read() == b'[{"jsonrpc":"2.0","params":{"a":"<EMAIL>"}}]'
+
+
 async def test_a_long_text_file_is_sent_decoded_and_half_an_emoji_as_a_question_mark(nemo):
     text = "Tromsø 😀\n" * 9000
     url = "data:text/plain;base64," + base64.encodebytes(text.encode()).decode()
@@ -361,10 +369,10 @@ async def test_a_large_request_is_checked_in_little_more_than_its_own_size(shape
 
     async def changes_it():
         request = Request(Headers({":path": path, **headers}), Snapshot(), Logger())
-        body = read_request_body(data, request.headers, True, Limits(), Holding(Budget(Limits())))
+        request.body = read_request_body(data, request.headers, True, Limits(), Holding(Budget(Limits())))
         # As the resolver does, which leaves the body in pieces.
-        body.set("model", "target")
-        request.body, size = body, sum(map(len, body.pieces()))
+        request.body.set("model", "target")
+        size = sum(map(len, request.body.pieces()))
         await guard.on_request(request)
         return sum(map(len, request.body.pieces())) != size
 
@@ -373,7 +381,8 @@ async def test_a_large_request_is_checked_in_little_more_than_its_own_size(shape
     try:
         assert await changes_it() == (verdict == "modified")
         kept, peak = tracemalloc.get_traced_memory()
-        assert peak < 1.2 * len(data)
+        # A body with half an emoji has a mended copy, whatever the verdict.
+        assert peak < (1.3 if shape == "half an emoji" else 1.2) * len(data)
         assert kept < 0.2 * len(data)
     finally:
         tracemalloc.stop()

@@ -50,6 +50,8 @@ HISTORIES = {
     "tiny turns": lambda n, word: [_user(word), *_tiny_turns(n)],
     "turns": lambda n, word: [_user(f"{word} {_words(500, _WIDE)}") for _ in range(n // 550)],
     "long call": lambda n, word: [_call(f"{word} {_words(n * 7 // 8, _WIDE)}")],
+    "half an emoji": lambda n, word: [_user(f"{word} \ud83d {_words(n)}")],
+    "nested call": lambda n, word: [_call(json.dumps({"a": f"{word} ø {_words(n)}"}))],
     "calls": lambda n, word: [_call(f"{word} {_words(200)}") for _ in range(n // 330)],
     "text file": lambda n, word: [_user(word), _file("text/plain", _words(n * 3 // 4, _WIDE).encode())],
     "image": lambda n, word: [_user(word), _file("image/png", random.randbytes(n * 3 // 4))],
@@ -66,4 +68,5 @@ def guarded_request(shape, size, verdict, model):
         )
         return form.encode(), {"content-type": "multipart/form-data; boundary=cut"}, TRANSCRIPTIONS
     body = {"model": model, "messages": HISTORIES[shape](size, WORDS[verdict])}
-    return json.dumps(body, separators=(",", ":"), ensure_ascii="escaped" in shape).encode(), {}, CHAT
+    text = json.dumps(body, separators=(",", ":"), ensure_ascii="escaped" in shape)
+    return text.encode(errors="backslashreplace"), {}, CHAT

@@ -8,7 +8,7 @@ import trio
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # Left alone, glibc raises this to the size of each large block that is freed, up to 32 MiB. Later bodies
 # then grow in the heap, by copying, and leave holes that stay resident. Ordinary requests are below it.
-_OWN_MAPPING_BYTES = 512 << 10
+OWN_MAPPING_BYTES = 512 << 10
 # Free space that stays at the top of the heap, so that steady traffic causes no page faults.
 _KEPT_FREE_BYTES = 4 << 20
 # Holes between live blocks are given back only when asked for.
@@ -23,12 +23,18 @@ async def give_memory_back() -> None:
     """Runs until cancelled. With another C library it returns at once."""
     if not hasattr(_libc, "malloc_trim"):
         return
-    _libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
+    _libc.mallopt(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
     _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
     # A thread with a heap of its own could not use the holes in the main one.
     _libc.mallopt(_M_ARENA_MAX, 1)
     while True:
         await trio.sleep(_TRIM_SECONDS)
+        trim()
+
+
+def trim() -> None:
+    """Gives the holes in the heap back now, if the C library can."""
+    if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))
 
 
@@ -36,7 +42,7 @@ def move(source: bytearray, target: bytearray) -> None:
     """Append `source` to `target` and empty it. A large one gives up its pages on the way."""
     moved = 0
     # A smaller one is in the heap, where the next will use its pages without faults.
-    if len(source) >= _OWN_MAPPING_BYTES:
+    if len(source) >= OWN_MAPPING_BYTES:
         address = ctypes.addressof(ctypes.c_char.from_buffer(source))
         # Only pages that lie wholly inside it: its neighbours may share the first and the last.
         for start in range(-address % mmap.PAGESIZE, len(source) - _MOVED_BYTES, _MOVED_BYTES):

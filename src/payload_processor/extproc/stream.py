@@ -16,7 +16,8 @@ from payload_processor.extproc.exchange import SMALL_BYTES, Leg, Message, coales
 from payload_processor.extproc.upload import Upload
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral.storage import copied_bytes, readable
-from payload_processor.pipeline.body import as_sent, read_request_body, stored_pieces
+from payload_processor.pipeline.body import as_sent, stored_pieces
+from payload_processor.pipeline.body_reading import read_request_body
 from payload_processor.pipeline.chain import Chain, Profile, Witness
 from payload_processor.pipeline.headers import Headers
 from payload_processor.pipeline.limits import RETRY_SOON, Budget, Holding

@@ -3,7 +3,7 @@
 from payload_processor.actors.allocator import move
 from payload_processor.catalog.targets import LENGTH_HEADER
 from payload_processor.formats.errors import Code, Refusal
-from payload_processor.pipeline.body import too_large
+from payload_processor.pipeline.body_reading import too_large
 from payload_processor.pipeline.limits import Holding, Limits
 
 # Envoy often sends a little of a body and then a megabyte. Up to this much is put in front of such a chunk.

@@ -1,5 +1,6 @@
 """Incremental decoding of `content-encoding`, in pieces of bounded size however well the input compresses."""
 
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -13,6 +14,8 @@ _ZSTD_WINDOW_BYTES = 8 << 20
 # A decoder's tables. For zlib that includes the window.
 _STATE_BYTES = 48 << 10
 _BROTLI_WINDOW_BYTES = 16 << 20
+# Beside so little input, a window does not matter.
+_ONE_PASS_BYTES = 256 << 10
 
 
 class CorruptData(ValueError):
@@ -86,11 +89,17 @@ class _Brotli:
 
     def feed(self, data: bytes | bytearray) -> Iterator[bytes]:
         try:
-            piece = self._stream.process(data, output_buffer_limit=PIECE_BYTES) if data else b""
-            while piece:
-                self.held_bytes = min(self.held_bytes + len(piece), _BROTLI_WINDOW_BYTES)
-                yield piece
-                piece = b"" if self.complete else self._stream.process(b"", output_buffer_limit=PIECE_BYTES)
+            # The decoder copies the input that it has not used yet.
+            for start in range(0, len(data), PIECE_BYTES):
+                piece = self._stream.process(
+                    data[start : start + PIECE_BYTES], output_buffer_limit=PIECE_BYTES
+                )
+                while piece:
+                    self.held_bytes = min(self.held_bytes + len(piece), _BROTLI_WINDOW_BYTES)
+                    yield piece
+                    piece = (
+                        b"" if self.complete else self._stream.process(b"", output_buffer_limit=PIECE_BYTES)
+                    )
         except self._error as error:
             raise CorruptData(str(error)) from None
 
@@ -133,10 +142,20 @@ _DECODERS: dict[str, Callable[[], Decoder]] = {
     "br": _Brotli,
     "zstd": _Zstd,
 }
+# The largest window, and how much `decompressed` leaves out, over the size of the input. For brotli that is
+# less, because its window grows by copying.
+_WINDOWS: dict[object, tuple[int, float]] = {
+    _Brotli: (_BROTLI_WINDOW_BYTES, 0.6),
+    _Zstd: (_ZSTD_WINDOW_BYTES, 0.75),
+}
 
 
 def is_identity(encoding: str) -> bool:
     return encoding.strip().lower() in ("", "identity")
+
+
+def is_known(encoding: str) -> bool:
+    return encoding.strip().lower() in _DECODERS
 
 
 def decoder_for(encoding: str) -> Decoder | None:
@@ -145,8 +164,38 @@ def decoder_for(encoding: str) -> Decoder | None:
     return make() if make else None
 
 
+def decompressed(data: bytes | bytearray, encoding: str, count: Callable[[int], None]) -> bytearray:
+    """All of it, for a known encoding. `count` hears of each piece's size, and may raise. Raises CorruptData.
+
+    A window of megabytes is another copy of the output. So if there is much input, the start of the output is
+    left out at first, and comes from further passes, each of which fills less of a window.
+    """
+    make = _DECODERS[encoding.strip().lower()]
+    window, share = _WINDOWS.get(make, (0, 0))
+    start = int(len(data) * share) if _ONE_PASS_BYTES < len(data) < 2 * window else 0
+    output = _part(make(), data, start, sys.maxsize, count)
+    while end := start:
+        start = end // 2 if end > _ONE_PASS_BYTES else 0
+        output[:0] = _part(make(), data, start, end, lambda _: None)
+    return output
+
+
+def _part(
+    decoder: Decoder, data: bytes | bytearray, start: int, end: int, count: Callable[[int], None]
+) -> bytearray:
+    part, at = bytearray(), 0
+    for piece in decoder.feed(data):
+        count(len(piece))
+        part += piece[max(start - at, 0) : end - at]
+        if (at := at + len(piece)) >= end:
+            return part
+    if not decoder.complete:
+        raise CorruptData("it ends too soon")
+    return part
+
+
 def decodable(accept_encoding: str) -> str:
     """An `accept-encoding` value without the codings that we cannot read."""
     offers = [offer.strip() for offer in accept_encoding.split(",")]
-    kept = [offer for offer in offers if offer and offer.partition(";")[0].strip().lower() in _DECODERS]
+    kept = [offer for offer in offers if offer and is_known(offer.partition(";")[0])]
     return accept_encoding if len(kept) == len(offers) else ", ".join(kept) or "identity"

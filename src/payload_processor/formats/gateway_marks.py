@@ -5,7 +5,7 @@ signatures, and Gemini's signature inside a call's id.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 from msgspec import Raw
@@ -15,13 +15,15 @@ from payload_processor.formats.neutral.conversation import SIGNED, split_call_id
 from payload_processor.formats.neutral.cutting import head
 from payload_processor.formats.neutral.fields import refuse_too_many_values
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
-from payload_processor.formats.neutral.pieces import Array, JsonArray, new_array
+from payload_processor.formats.neutral.pieces import Array, JsonArray, array
 from payload_processor.formats.neutral.request import Signer
 from payload_processor.formats.neutral.strings import String
 from payload_processor.formats.neutral.trees import tree
 from payload_processor.formats.neutral.walking import Object, TooMuch, items_of, members_of
 
 _Item = Object
+# Gives None for an item that is to go.
+_Clean = Callable[[_Item], _Item | None]
 
 _FOREIGN = f"(?:{'|'.join(Signer)}):"
 # The request's nonce and the item's number. OpenAI's own ids are longer.
@@ -37,10 +39,15 @@ def history_member(client: ApiFormat) -> str:
     return "input" if client is ApiFormat.RESPONSES else "messages"
 
 
-def without_marks(client: ApiFormat, history: Raw) -> JsonArray | None:
+def without_marks(
+    client: ApiFormat, history: Raw, before_changing: Callable[[], object] = lambda: None
+) -> JsonArray | None:
     """None if nothing changes. Items without a mark keep their bytes."""
     refuse_too_many_values(history_member(client), history)
     try:
+        if not _changes(client, history, _CLEANERS[client]):
+            return None
+        before_changing()
         return _cleaned(client, history, _CLEANERS[client])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TooMuch):
         # It is for the provider to say what is wrong with the request.
@@ -53,18 +60,22 @@ def is_marked(client: ApiFormat, text: Raw) -> bool:
     return any(re.search(mark.encode(), memoryview(text)) for mark in _MARKS[client])
 
 
-def _cleaned(client: ApiFormat, array: Raw, clean: Callable[[_Item], _Item | None]) -> JsonArray | None:
-    """None if nothing changes. `clean` gives None for an item that is to go."""
-    after, changed = new_array(), False
-    for raw in items_of(array):
+def _each_cleaned(client: ApiFormat, items: Raw, clean: _Clean) -> Iterator[Raw | _Item | None]:
+    """An item that does not change stays `Raw`."""
+    for raw in items_of(items):
         spend(OBJECT_WORK + 4 * len(raw))
         if not is_marked(client, raw) or (item := clean((before := members_of(raw)).copy())) == before:
-            after.append(raw)
-            continue
-        changed = True
-        if item is not None:
-            after.append(item)
-    return after if changed else None
+            yield raw
+        else:
+            yield item
+
+
+def _changes(client: ApiFormat, items: Raw, clean: _Clean) -> bool:
+    return not all(isinstance(item, Raw) for item in _each_cleaned(client, items, clean))
+
+
+def _cleaned(client: ApiFormat, items: Raw, clean: _Clean) -> JsonArray:
+    return array(item for item in _each_cleaned(client, items, clean) if item is not None)
 
 
 def _string(item: _Item, name: str) -> String:
@@ -84,10 +95,10 @@ def _unsigned(item: _Item, *names: str) -> _Item:
     return item
 
 
-def _within(client: ApiFormat, item: _Item, name: str, clean: Callable[[_Item], _Item | None]) -> _Item:
+def _within(client: ApiFormat, item: _Item, name: str, clean: _Clean) -> _Item:
     is_array = name in item and memoryview(item[name])[0] == ord("[")
-    if is_array and (cleaned := _cleaned(client, item[name], clean)) is not None:
-        item[name] = cleaned
+    if is_array and _changes(client, item[name], clean):
+        item[name] = _cleaned(client, item[name], clean)
     return item
 
 
@@ -120,7 +131,7 @@ def _messages_turn(turn: _Item) -> _Item | None:
     return None if isinstance(content, list | Array) and not content else turn
 
 
-_CLEANERS: Mapping[ApiFormat, Callable[[_Item], _Item | None]] = {
+_CLEANERS: Mapping[ApiFormat, _Clean] = {
     ApiFormat.CHAT: _chat_message,
     ApiFormat.RESPONSES: _responses_item,
     ApiFormat.MESSAGES: _messages_turn,

@@ -173,8 +173,12 @@ class JsonObject:
         if (edit := self._edits[name]) is None:
             return None
         if len(edit) > 1:
-            edit = self._edits[name] = [joined(edit)]
+            edit[:] = [joined(edit)]
         return msgspec.Raw(restored(edit[0]))
+
+    def join_edits(self) -> None:
+        for name in self._edits:
+            self.raw(name)
 
     def members(self) -> Object:
         """The text of each member, as it is now."""
@@ -212,7 +216,7 @@ class JsonObject:
 
     def set_pieces(self, name: str, pieces: list[Piece]) -> None:
         """For a value that is JSON already. The first piece must not be empty."""
-        self._edits[name] = pieces
+        self._edits[name] = list(pieces)
 
     def remove(self, name: str) -> None:
         if name in self._members:

@@ -27,13 +27,18 @@ def _parameter(headers: Message, header: str, name: str) -> str:
     return collapse_rfc2231_value(values[0], errors="replace") if values else ""
 
 
+def _key(name: str) -> bytes:
+    """No longer than the name was in the body. As a `str` it could be four times as long."""
+    return name.encode(errors="replace").replace("\ufffd".encode(), b"\xff")
+
+
 class Form:
     """Raises FormError. Bare LF line ends are accepted, as servers accept them, but not a mixture."""
 
     def __init__(self, data: bytes | bytearray, content_type: str) -> None:
         self._data = data
         self._edits: dict[tuple[int, int], Sequence[Bytes]] = {}
-        self._fields: dict[str, list[tuple[int, int]]] = {}
+        self._fields: dict[bytes, list[tuple[int, int]]] = {}
         # The first boundary's. Servers differ on where a part ends if a form has both kinds.
         self._line_end = b""
         header = Message()
@@ -78,20 +83,24 @@ class Form:
             raise FormError(_MIXED)
         headers = HeaderParser().parsestr(self._data[start : blank.start()].decode(errors="replace").lstrip())
         name = _parameter(headers, "content-disposition", "name")
-        self._fields.setdefault(name, []).append((blank.end(), max(end, blank.end())))
+        self._fields.setdefault(_key(name), []).append((blank.end(), max(end, blank.end())))
 
     @property
     def changed(self) -> bool:
         return bool(self._edits)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
+        return (key.decode(errors="replace") for key in self._fields)
 
     def _span(self, name: str) -> tuple[int, int] | None:
-        spans = self._fields.get(name, ())
+        spans = self._fields.get(_key(name), ())
         if len(spans) > 1:
             raise FormError(f'duplicate part "{name}"')
         return spans[0] if spans else None
+
+    def longest(self, name: str) -> int:
+        """The size of the longest part with this name, as it came."""
+        return max((end - start for start, end in self._fields.get(_key(name), ())), default=0)
 
     def part(self, name: str) -> Sequence[Bytes] | None:
         """The content, in pieces that are not copies."""

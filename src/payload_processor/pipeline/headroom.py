@@ -4,12 +4,13 @@ Counting bytes is not enough: the catalog grows, a stream keeps its last message
 stays resident in holes that a large body cannot use.
 """
 
-import ctypes
 import gc
 import mmap
 import os
 import time
 from collections.abc import Callable
+
+from payload_processor.actors.allocator import trim
 
 # An eighth of the limit is never given out: it covers what happens between two measurements.
 _HEADROOM_DIVISOR = 8
@@ -40,7 +41,6 @@ class Headroom:
         self._ceiling = max(memory - memory // _HEADROOM_DIVISOR, self._resting + _LEAST_ROOM)
         # What may be given out beyond `total` while few streams are open.
         self.slack = max(memory - memory // _QUIET_HEADROOM_DIVISOR - self._ceiling, 0)
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._next_trim = self._next_collection = 0.0
 
     def total(self, held: int, arriving: int) -> int:
@@ -61,6 +61,6 @@ class Headroom:
         if now >= self._next_collection:
             self._next_collection, self._next_trim = now + _COLLECT_SECONDS, now
             gc.collect()
-        if self._trim and now >= self._next_trim:
+        if now >= self._next_trim:
             self._next_trim = now + _TRIM_SECONDS
-            self._trim(ctypes.c_size_t(0))
+            trim()

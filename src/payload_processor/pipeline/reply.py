@@ -10,7 +10,7 @@ from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.json_object import Bytes
 from payload_processor.formats.usage import Usage
 from payload_processor.formats.usage_reader import UpstreamError, UsageReader
-from payload_processor.pipeline.body import read_response_body
+from payload_processor.pipeline.body_reading import read_response_body
 from payload_processor.pipeline.chain import Profile, Step
 from payload_processor.pipeline.headers import Headers
 from payload_processor.pipeline.limits import Holding, Limits

@@ -14,8 +14,8 @@ LONG_REQUEST_BYTES = 128 << 10
 OBJECT_WORK = 4 << 10
 # A millisecond or two.
 _WORK_BETWEEN_PAUSES = 1 << 20
-# Only copies beyond this much, and beyond 3/4 of the body, are deflated: most requests never pay for it.
-_LEAST_ROOM = 512 << 10
+# Only copies beyond this much are deflated, so that most requests never pay for it.
+_ROOM_BYTES = 640 << 10
 
 Pause = Callable[[], object]
 
@@ -23,10 +23,10 @@ Pause = Callable[[], object]
 class Pace:
     __slots__ = ("_pause", "_work", "room")
 
-    def __init__(self, pause: Pause, body_bytes: int) -> None:
+    def __init__(self, pause: Pause) -> None:
         self._pause, self._work = pause, 0
         # How many more bytes may be `Stored` as they are.
-        self.room = max(body_bytes * 3 // 4, _LEAST_ROOM)
+        self.room = _ROOM_BYTES
 
     def spend(self, work: int) -> None:
         self._work += work
@@ -46,8 +46,8 @@ def spend(work: int) -> None:
 
 
 @contextlib.contextmanager
-def long_translation(pause: Pause, body_bytes: int = 0) -> Iterator[None]:
-    token = _PACE.set(Pace(pause, body_bytes))
+def long_translation(pause: Pause) -> Iterator[None]:
+    token = _PACE.set(Pace(pause))
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, spend
-from payload_processor.formats.neutral.storage import Piece, Stored, restored
+from payload_processor.formats.neutral.storage import Deferred, Piece, Quoted, Stored, quoted, restored
 
 # A value above this size is never decoded whole.
 LONG_BYTES = 32 << 10
@@ -28,7 +28,7 @@ class Buffer:
         self._open = bytearray()
 
     def write(self, piece: Piece) -> None:
-        if isinstance(piece, Stored) or len(piece) >= KEPT_BYTES:
+        if isinstance(piece, Deferred) or len(piece) >= KEPT_BYTES:
             self.pieces().append(_stored(piece))
             return
         self._open += piece
@@ -77,6 +77,20 @@ class Streamed:
 
     def json(self) -> Iterable[Piece]:
         return self._pieces
+
+
+def quoted_pieces(text: Iterable[Piece]) -> Iterator[Piece]:
+    """JSON text as it reads inside a string. What is in the body, or stored already, is not copied."""
+    for piece in text:
+        if isinstance(piece, Deferred):
+            spend(4 * len(piece))
+            yield Quoted(piece)
+        elif isinstance(piece, memoryview) and len(piece) >= KEPT_BYTES:
+            for at in range(0, len(piece), _JOINED_BYTES):
+                spend(4 * _JOINED_BYTES)
+                yield Quoted(piece[at : at + _JOINED_BYTES])
+        else:
+            yield quoted(piece)
 
 
 def slices(piece: Piece) -> Iterator[bytes]:

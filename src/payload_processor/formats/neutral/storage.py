@@ -4,6 +4,7 @@ Text is copied at most once, but what is written around it has no bound: a tool 
 80. Those bytes repeat, so deflated they take next to nothing.
 """
 
+import io
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -16,10 +17,31 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 _WINDOW_BITS = -14
 # Deflating a byte takes as long as scanning this many.
 _DEFLATING_WORK = 8
+_PLAIN = frozenset({bytes, bytearray, memoryview})
 
 
-class Stored:
-    __slots__ = ("_data", "_pace", "_size")
+class Deferred:
+    """A piece whose bytes are made each time that they are asked for. No ABC, which slows `isinstance`."""
+
+    __slots__ = ("_size",)
+    _size: int
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bytes__(self) -> bytes:
+        raise NotImplementedError
+
+    @property
+    def held_bytes(self) -> int:
+        raise NotImplementedError
+
+
+Piece: TypeAlias = Bytes | Deferred
+
+
+class Stored(Deferred):
+    __slots__ = ("_data", "_pace")
 
     def __init__(self, data: Bytes, pace: Pace) -> None:
         self._size = len(data)
@@ -37,9 +59,6 @@ class Stored:
         if self._pace:
             self._pace.room += self._size
 
-    def __len__(self) -> int:
-        return self._size
-
     def __bytes__(self) -> bytes:
         return self._data if self._pace else zlib.decompress(self._data, _WINDOW_BITS, self._size)
 
@@ -48,27 +67,44 @@ class Stored:
         return len(self._data)
 
 
-Piece: TypeAlias = Bytes | Stored
+class Quoted(Deferred):
+    """JSON text as it reads inside a string."""
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: Piece) -> None:
+        self._text = text
+        self._size = len(bytes(self))
+
+    def __bytes__(self) -> bytes:
+        return quoted(self._text)
+
+    @property
+    def held_bytes(self) -> int:
+        return copied_bytes([self._text])
+
+
+def quoted(text: Piece) -> bytes:
+    """It may be cut anywhere. JSON has no other control characters than these."""
+    inside = bytes(text).replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+    return inside.replace(b"\n", b"\\n").replace(b"\r", b"\\r").replace(b"\t", b"\\t")
 
 
 def restored(piece: Piece) -> Bytes:
-    return bytes(piece) if isinstance(piece, Stored) else piece
+    return bytes(piece) if isinstance(piece, Deferred) else piece
 
 
 def copied_bytes(pieces: Iterable[Piece]) -> int:
     """The memory that pieces take, beside what their slices point into."""
     copies = (piece for piece in pieces if type(piece) is not memoryview)
-    return sum(piece.held_bytes if isinstance(piece, Stored) else len(piece) for piece in copies)
+    return sum(piece.held_bytes if isinstance(piece, Deferred) else len(piece) for piece in copies)
 
 
-def joined(pieces: Sequence[Piece]) -> bytearray:
-    """With only one of them restored at a time."""
-    whole, start = bytearray(sum(map(len, pieces))), 0
-    with memoryview(whole) as view:
-        for piece in pieces:
-            view[start : start + len(piece)] = restored(piece)
-            start += len(piece)
-    return whole
+def joined(pieces: Iterable[Piece]) -> bytes:
+    """With only one of them restored at a time. `getvalue` makes no copy."""
+    whole = io.BytesIO()
+    whole.writelines(map(restored, pieces))
+    return whole.getvalue()
 
 
 class Restoring(Sequence[Bytes]):
@@ -87,4 +123,4 @@ class Restoring(Sequence[Bytes]):
 
 
 def readable(pieces: Sequence[Any]) -> Sequence[Bytes]:
-    return Restoring(pieces) if Stored in map(type, pieces) else pieces
+    return pieces if _PLAIN.issuperset(map(type, pieces)) else Restoring(pieces)

@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Raw
 
 from payload_processor.formats.neutral.pacing import current_pace, spend
-from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, encoded
-from payload_processor.formats.neutral.strings import LongString, String, decoded, join
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, buffered, encoded, quoted_pieces
+from payload_processor.formats.neutral.storage import joined
+from payload_processor.formats.neutral.strings import LongString, String
 from payload_processor.formats.neutral.walking import LongArray, LongObject, Object, Source, is_walked
 
 # Each level scans all that is inside it, so this bounds how often a byte is scanned.
@@ -62,4 +63,6 @@ def take_members(holder: Object, chosen: Callable[[str, Any], bool]) -> Iterator
 
 def as_text(value: object) -> String:
     """Its JSON, for a model to read."""
-    return join("", decoded(encoded(value), "replace"))
+    if current_pace():
+        return LongString(buffered(quoted_pieces(encoded(value))))
+    return joined(encoded(value)).decode(errors="replace")

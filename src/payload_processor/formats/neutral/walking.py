@@ -88,7 +88,7 @@ class LongArray:
             start = comma.end()
 
     def json(self) -> Iterable[Piece]:
-        return array_pieces(self)
+        return (self._text,) if len(self._text) > LONG_BYTES else array_pieces(self)
 
 
 class LongObject(MutableMapping[str, Any]):
@@ -224,7 +224,8 @@ class LongObject(MutableMapping[str, Any]):
         )
 
     def json(self) -> Iterable[Piece]:
-        return object_pieces(self.items())
+        changed = self._replaced or self._added or 0 in self._hashes
+        return (self._text,) if len(self._text) > LONG_BYTES and not changed else object_pieces(self.items())
 
 
 def _hash(name: object) -> int:

@@ -7,7 +7,7 @@ One that is itself JSON, whose escapes would hide words from a rail, stands for 
 import binascii
 import bisect
 import codecs
-import ctypes
+import functools
 import itertools
 import re
 import sys
@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import trio
 
+from payload_processor.actors.allocator import OWN_MAPPING_BYTES, trim
 from payload_processor.formats.json_object import Bytes
 from payload_processor.formats.neutral.pieces import Buffer, slices
 from payload_processor.formats.neutral.storage import restored
@@ -30,8 +31,8 @@ MAX_TEXTS = 50_000
 _MAX_NESTING = 3
 # A string up to this size is decoded in one go.
 _SHORT_BYTES = 8 << 10
-# A block of this size gets pages of its own, so it cannot use what is free in the heap.
-_MAPPED_BYTES = 512 << 10
+# Nested JSON up to this size is kept while the JSON in its own strings is read.
+_HELD_BYTES = 128 << 10
 _LINE = re.compile(rb"(data: ?)?([^\r\n]*+)(?:\r\n|\r|\n|\Z)")
 _OPENS_EVENTS = re.compile(rb"\s*+(?:data|event|id|retry)?:")
 # Under these keys a stream's strings are fragments, to be joined with those of other events.
@@ -116,7 +117,7 @@ class Document:
             await self._read_events(data)
         else:
             await self._add(self._bytes, 0, len(data), _FIXED, False)
-        await self._read_nested(self._bytes, 1)
+        await self._read_nested(lambda: self._bytes, 1)
 
     async def _read_json(self, read: _Read, strings: Iterable[Found | None]) -> None:
         for found in strings:
@@ -157,15 +158,19 @@ class Document:
             await self._breath.after(len(part))
         return characters, _MAY_BE_JSON if hides and first in ("[", "{") else 0
 
-    async def _read_nested(self, read: _Read, nesting: int) -> None:
-        """Ends the run of rows that `read` serves, and adds those of the JSON in them."""
-        rows = range(self._bounds[-1], len(self))
+    async def _read_nested(self, new_reader: Callable[[], _Read], nesting: int) -> None:
+        """Ends the run of rows that a new reader serves, and adds those of the JSON in them."""
+        rows, read = range(self._bounds[-1], len(self)), new_reader()
         self._bounds.append(len(self))
+
+        def again(row: int) -> _Read:
+            return Cursor(self._text(new_reader(), row)).read
+
         for row in rows if nesting <= _MAX_NESTING else ():
             if self._kinds[row] & _MAY_BE_JSON:
-                await self._read_inner(row, self._text(read, row), nesting)
+                await self._read_inner(row, self._text(read, row), functools.partial(again, row), nesting)
 
-    async def _read_inner(self, row: int, text: Text, nesting: int) -> None:
+    async def _read_inner(self, row: int, text: Text, again: Callable[[], _Read], nesting: int) -> None:
         inner, size, characters = _room(self._ends[row] - self._starts[row]), 0, 0
         for part in text:
             utf8 = part.encode()
@@ -176,9 +181,11 @@ class Document:
         if is_json(inner):
             self._kinds[row] |= _IS_JSON
             self._allowance.take_characters(-characters)
-            read = _reader(memoryview(inner))
-            await self._read_json(read, Scanner(reply=False, free=True).scan(inner))
-            await self._read_nested(read, nesting + 1)
+            await self._read_json(_reader(memoryview(inner)), Scanner(reply=False, free=True).scan(inner))
+            if size <= _HELD_BYTES:
+                again = functools.partial(_reader, memoryview(inner))
+            del inner
+            await self._read_nested(again, nesting + 1)
 
     async def _read_events(self, data: memoryview) -> None:
         """Not `SseParser`: a replacement needs offsets, and must keep `id` lines and comments."""
@@ -292,8 +299,8 @@ class Document:
 
 def _room(size: int) -> bytearray:
     """Made at once, since growing leaves smaller selves behind, and in place of what the upload has left."""
-    if size >= _MAPPED_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
+    if size >= OWN_MAPPING_BYTES:
+        trim()
     return bytearray(size)
 
 

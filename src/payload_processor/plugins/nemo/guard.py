@@ -11,7 +11,7 @@ from payload_processor.plugin_api import Code, Context, Plugin, Refusal, Request
 from payload_processor.plugins.nemo.document import Allowance, Document, NotReplaceable
 from payload_processor.plugins.nemo.message import Changes, Message
 from payload_processor.plugins.nemo.payload import WRITE_BYTES, Payload
-from payload_processor.plugins.nemo.verdict import Verdict, VerdictReader
+from payload_processor.plugins.nemo.verdict import MakeRoom, Verdict, VerdictReader
 from payload_processor.plugins.outside import HTTP_URL, MAX_REPLY_BYTES, CallFailed, OutsideService, Streamed
 from payload_processor.telemetry import metrics
 
@@ -63,15 +63,19 @@ class Guard(Plugin):
         if not self.parameters.allow_media:
             raise self.unreadable(code, "it holds an image, audio or a file (allowMedia)")
 
-    async def check_document(self, request: Request, document: Document) -> list[Bytes] | None:
+    async def check_document(
+        self, request: Request, document: Document, make_room: MakeRoom = None
+    ) -> list[Bytes] | None:
         """The pieces to send in the document's place, or None if it passes as it is."""
-        changes = await self.check_message(request, Message(document.texts, len(document)))
+        changes = await self.check_message(request, Message(document.texts, len(document)), make_room)
         try:
             return await document.replaced(changes) if changes else None
         except NotReplaceable:
             raise self._unmodifiable() from None
 
-    async def check_message(self, request: Request, message: Message) -> Changes | None:
+    async def check_message(
+        self, request: Request, message: Message, make_room: MakeRoom = None
+    ) -> Changes | None:
         """None if it passes as it is."""
         await message.read()
         if not message.count:
@@ -82,7 +86,7 @@ class Guard(Plugin):
             )
             return None
         try:
-            verdict = await self._ask(request, message)
+            verdict = await self._ask(request, message, VerdictReader(make_room))
         except Refusal:
             _VERDICTS.labels(self.context.name, "error").inc()
             raise
@@ -101,9 +105,9 @@ class Guard(Plugin):
         cause = "its text was modified, and the change cannot be applied"
         return Refusal(Code.Forbidden, f"{self.subject} blocked by NeMo guardrails: {cause}")
 
-    async def _ask(self, request: Request, message: Message) -> Verdict:
+    async def _ask(self, request: Request, message: Message, reader: VerdictReader) -> Verdict:
         model = request.model[:_MAX_MODEL_CHARACTERS].encode(errors="replace").decode()
-        payload, reader = Payload(message, self.role, model, self.parameters.config_id), VerdictReader()
+        payload = Payload(message, self.role, model, self.parameters.config_id)
         body = await anext(aiter(payload)) if payload.size <= WRITE_BYTES else Streamed(payload, payload.size)
         try:
             limit = MAX_REPLY_BYTES + _REPLY_GROWTH * payload.size

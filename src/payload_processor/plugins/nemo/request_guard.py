@@ -4,6 +4,7 @@ import re
 
 from payload_processor.formats.multipart import Form
 from payload_processor.formats.neutral.strings import decoded
+from payload_processor.pipeline.body import part_of, set_part, whole_values
 from payload_processor.plugin_api import ApiFormat, Body, Code, Refusal, Request, RequestPlugin
 from payload_processor.plugins.nemo.document import Document, TooMuchText
 from payload_processor.plugins.nemo.guard import Guard
@@ -25,39 +26,44 @@ class NemoRequestGuard(Guard, RequestPlugin):
     subject, role = "request", "user"
 
     async def on_request(self, request: Request) -> None:
-        body = request.body
         if request.body_withheld:
             raise self.unreadable(Code.Internal, "Envoy's request_body_mode keeps the body from us")
-        if not body.pieces():
+        if not request.body.pieces():
             return
         inference = request.client_format is not None or request.path.endswith(_INFERENCE_ENDINGS)
         try:
-            if body.is_json:
-                if inference or not _MARKS.isdisjoint(name.lower() for name in body):
-                    self._check_shape(body)
+            if request.body.is_json:
+                if inference or not _MARKS.isdisjoint(name.lower() for name in request.body):
+                    self._check_shape(request.body)
                     await self._check_json(request)
-            elif request.client_format is ApiFormat.MEDIA and list(body):
+            elif request.client_format is ApiFormat.MEDIA and any(True for _ in request.body):
                 await self._check_form(request)
             elif inference:
                 raise self.unreadable(Code.BadRequest, "its body is not a JSON object")
-            elif is_rpc_batch(body.read()):
+            elif is_rpc_batch(request.body.read()):
                 await self._check_json(request)
         except TooMuchText as error:
             raise self.unreadable(Code.PayloadTooLarge, f"it has {error}") from None
 
     async def _check_json(self, request: Request) -> None:
-        scanner = Scanner(reply=False)
-        document = Document(request.body.pieces(), scanner, self.allowance())
-        await document.read(known_json=request.body.is_json)
+        scanner, pieces, is_json = Scanner(reply=False), whole_values(request.body), request.body.is_json
+        document = Document(pieces, scanner, self.allowance())
+        await document.read(known_json=is_json)
         if scanner.media:
             self.admit_media(Code.BadRequest)
-        if changed := await self.check_document(request, document):
-            request.body = Body.of_json(*changed) if request.body.is_json else Body.of_bytes(*changed)
+        new_body = Body.of_json if is_json else Body.of_bytes
+
+        def make_room() -> None:
+            # The same bytes, without the compressed or mended form that the client's body keeps too.
+            request.body = new_body(*pieces)
+
+        if changed := await self.check_document(request, document, make_room):
+            request.body = new_body(*changed)
 
     async def _check_form(self, request: Request) -> None:
         self.admit_media(Code.BadRequest)
         body = request.body
-        parts = {name: body.part(name) for name in body if _FORM_TEXT.search(name)}
+        parts = {name: part_of(body, name) for name in body if _FORM_TEXT.search(name)}
         message = Message(
             lambda: (decoded(part, "replace") for part in parts.values()), len(parts), in_json=False
         )
@@ -71,15 +77,14 @@ class NemoRequestGuard(Guard, RequestPlugin):
             if sum(len(piece) for name in new for piece in parts[name]) > sum(map(len, body.pieces())) // 2:
                 # A form made from the rest lets the old one go before the new texts are sent.
                 for name in new:
-                    body.set_part(name, [b" "])
+                    set_part(body, name, [b" "])
                 rest = b"".join(body.pieces())
                 request.body = body = Body((rest,), Form(rest, request.headers.get("content-type")))
             for name, pieces in new.items():
-                body.set_part(name, pieces)
+                set_part(body, name, pieces)
 
     def _check_shape(self, body: Body) -> None:
         for name in body:
-            # `raw` also joins a member that was set in pieces, as `Document` needs.
             raw, field = memoryview(body.raw(name) or b"null"), name.lower()
             if raw[0] == ord("n"):
                 continue

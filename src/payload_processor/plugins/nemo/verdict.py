@@ -3,7 +3,8 @@
 import codecs
 import re
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -17,6 +18,9 @@ _OPENS_CONTENT = re.compile(rb'[{,]\s*+"content"\s*+:\s*+"')
 _MAX_NAME_CHARACTERS = 256
 _MAX_LOGGED_RAILS = 16
 _decode_string = msgspec.json.Decoder(str).decode
+
+# Called before a long text that may have changed is kept.
+MakeRoom: TypeAlias = Callable[[], None] | None
 
 
 class _Head(msgspec.Struct):
@@ -39,7 +43,8 @@ class Verdict(msgspec.Struct):
 
 
 class VerdictReader:
-    def __init__(self) -> None:
+    def __init__(self, make_room: MakeRoom = None) -> None:
+        self._make_room = make_room
         self.clear()
 
     def clear(self) -> None:
@@ -70,6 +75,8 @@ class VerdictReader:
                 continue
             del self._json[opening.end() :]
             self._in_content, self._dropped = True, status != "modified"
+            if self._make_room and not self._dropped:
+                self._make_room()
             self._read_content(head[opening.end() :])
             return
 

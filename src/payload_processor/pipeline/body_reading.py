@@ -1,0 +1,122 @@
+"""Makes a `Body` of bytes: decompresses them, and tells JSON from a form and from anything else."""
+
+import itertools
+import re
+from typing import TYPE_CHECKING
+
+from payload_processor.formats.compression import CorruptData, decompressed, is_identity, is_known
+from payload_processor.formats.errors import Code, Refusal
+from payload_processor.formats.json_object import JsonError, JsonObject, opens_object
+from payload_processor.formats.json_scan import depth_exceeds
+from payload_processor.pipeline.body import Body, bad_body, keep_as_sent
+from payload_processor.pipeline.headers import Headers
+from payload_processor.pipeline.limits import Holding, Limits
+
+if TYPE_CHECKING:
+    from payload_processor.formats.multipart import Form
+
+# JSON in UTF-16 or UTF-32, which Python's servers would read although no plugin could.
+_WIDE_JSON = re.compile(rb"(?:\xff\xfe|(?:\0\0)?\xfe\xff)[\0\s]*\{|\0[\0\s]*\{\0|\s\0[\0\s]*\{\0|\{\0")
+# These are decoded for every request, which can take four times their size.
+_SETTINGS, _SETTING_BYTES = ("model", "stream"), 64 << 10
+# Go's servers match keys in any case, so they could serve a model that we did not route by.
+_MISSPELT = frozenset(map("".join, itertools.product("mM", "oO", "dD", "eE", "lL"))) - {"model"}
+_NO_VALUE = re.compile(rb"\s*+(?:null\s*+)?")
+
+
+def too_large(limit: int) -> Refusal:
+    message = f"the request body is larger than {limit} bytes (--max-body-bytes, --max-buffered-bytes)"
+    return Refusal(Code.PayloadTooLarge, message, cause="body-too-large")
+
+
+def read_request_body(
+    data: bytes | bytearray, headers: Headers, inference: bool, limits: Limits, holding: Holding
+) -> Body:
+    """Decompress and recognise a body. On an inference path, what looks like JSON must be JSON."""
+    body = _recognised(data, headers, inference, limits, holding)
+    keep_as_sent(body, data)
+    return body
+
+
+def _recognised(
+    data: bytes | bytearray, headers: Headers, inference: bool, limits: Limits, holding: Holding
+) -> Body:
+    if not data:
+        return Body()
+    if (encoding := headers.get("content-encoding")) and not is_identity(encoding):
+        # Both forms are held, and what the budget could never hold is not worth a retry.
+        limit = min(limits.max_body_bytes, limits.max_buffered_bytes - len(data))
+        inflated = _inflate(data, encoding, limit, holding)
+        if inflated is None and inference and not opens_object(data):
+            raise bad_body("content-encoding must be one of gzip, deflate, br, zstd")
+        if inflated is None and not opens_object(data):
+            return Body((data,))
+        data = data if inflated is None else inflated
+    fault = None
+    if opens_object(data):
+        try:
+            return Body((), _read_json(data, limits))
+        except JsonError as error:
+            fault = str(error)
+    content_type = headers.get("content-type")
+    media_type = content_type.partition(";")[0].strip().lower()
+    claims_json = media_type == "application/json" or media_type.endswith("+json")
+    if fault is not None:
+        if claims_json or inference:
+            raise bad_body(fault)
+    elif (claims_json or inference) and _WIDE_JSON.match(data):
+        raise bad_body("JSON must be UTF-8")
+    elif claims_json and not _NO_VALUE.fullmatch(data):
+        raise bad_body("the body is not a JSON object")
+    return Body((data,), _read_form(data, content_type) if media_type == "multipart/form-data" else None)
+
+
+def _check_setting(name: str, size: int) -> None:
+    if size > _SETTING_BYTES:
+        raise bad_body(f'the value of "{name}" is longer than {_SETTING_BYTES} bytes')
+
+
+def _read_json(data: bytes | bytearray, limits: Limits) -> JsonObject:
+    fields = JsonObject(data)
+    if limits.max_json_depth and depth_exceeds(data, limits.max_json_depth):
+        raise bad_body(f"JSON is nested more than {limits.max_json_depth} levels deep (--max-json-depth)")
+    if len(data) > _SETTING_BYTES:
+        for name in _SETTINGS:
+            _check_setting(name, len(fields.raw(name) or b""))
+    if not _MISSPELT.isdisjoint(fields):
+        raise bad_body(f'key "{next(name for name in fields if name in _MISSPELT)}" must be spelt "model"')
+    return fields
+
+
+def _read_form(data: bytes | bytearray, content_type: str) -> "Form":
+    from payload_processor.formats.multipart import Form, FormError
+
+    try:
+        form = Form(data, content_type)
+    except FormError as error:
+        raise bad_body(error) from None
+    for name in _SETTINGS:
+        _check_setting(name, form.longest(name))
+    return form
+
+
+def _inflate(data: bytes | bytearray, encoding: str, limit: int, holding: Holding) -> bytearray | None:
+    size = 0
+
+    def count(more: int) -> None:
+        nonlocal size
+        if (size := size + more) > limit:
+            raise too_large(limit)
+        holding.take(more)
+
+    try:
+        return decompressed(data, encoding, count) if is_known(encoding) else None
+    except CorruptData as error:
+        raise bad_body(f"it is not valid {encoding.strip().lower()}: {error}") from None
+
+
+def read_response_body(data: bytearray) -> Body:
+    try:
+        return Body(fields=JsonObject(data))
+    except JsonError:
+        return Body((data,))

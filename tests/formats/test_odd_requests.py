@@ -1,0 +1,122 @@
+"""Requests that are huge in one odd place give what they would if decoded whole, in far less memory."""
+
+import base64
+import itertools
+import json
+
+import pytest
+
+from chaos.swellings import swellings
+from fuzz.targets.requests import outcome
+from payload_processor.formats.errors import Refusal
+from payload_processor.formats.json_object import JsonError, JsonObject
+from payload_processor.formats.neutral.pacing import long_translation
+from payload_processor.formats.neutral.pieces import LONG_BYTES
+from payload_processor.formats.neutral.trees import MAX_LONG_DEPTH
+from payload_processor.formats.neutral.walking import MAX_KEY_BYTES
+from payload_processor.formats.translate_request import Destination
+from tests.support import translation as t
+from tests.support.translation import CHAT, CONVERSE, GEMINI, MESSAGES, RESPONSES
+from tests.support.translation_requests import HI, cells, measured, split, user
+
+SIZE = 1_000_000
+
+
+@cells
+def test_each_odd_request_gives_the_same_when_it_is_walked(client, provider):
+    # Between them, a client's four providers meet every other case.
+    turn = [each for sender, each in t.CELLS if sender is client].index(provider)
+    cases = swellings(client, LONG_BYTES + 4000).items()
+    for name, make in itertools.islice(cases, 2 * turn + turn % 2, None, 8):
+        body, to = JsonObject(make("m")), Destination(provider)
+        with long_translation(lambda: None):
+            walked = outcome(client, body, to)
+        assert walked == outcome(client, body, to), name
+
+
+@pytest.mark.parametrize(
+    ("client", "name", "provider"),
+    [
+        (CHAT, "/full wide keys", GEMINI),
+        (CHAT, "/full/messages/0 wide keys", GEMINI),
+        (CHAT, "/full/messages/2/tool_calls/0/id wide", MESSAGES),
+        (CHAT, "/full/response_format/json_schema/schema/properties wide keys", CONVERSE),
+        (CHAT, "/full/tools/0/function/name wide", RESPONSES),
+        (CHAT, "/rare/messages/3/content/0/image_url/url wide", GEMINI),
+        (RESPONSES, "/full/input/3/input escaped", CHAT),
+        (RESPONSES, "/full/tools/0/name wide", CHAT),
+        (MESSAGES, "/full/messages/1/content/0/signature wide", RESPONSES),
+        (MESSAGES, "/full/tools/0/input_schema/anyOf/0/properties wide keys", CHAT),
+    ],
+)
+def test_an_odd_request_takes_little_memory(client, name, provider):
+    body = swellings(client, SIZE)[name]("m")
+    _, peak, _ = measured(lambda: t.translate_members(client, provider, JsonObject(body).members()))
+    assert peak < 1.4 * SIZE
+
+
+def output_schema(text):
+    form = b'{"type":"json_schema","json_schema":{"schema":%b}}' % text
+    return split(b'{"model":"m","messages":%b,"response_format":%b}' % (json.dumps(HI).encode(), form))
+
+
+def test_a_schema_of_brackets_is_not_built():
+    members = output_schema(b'{"enum":[%b0]}' % ((b"[" * 500 + b"]" * 500 + b",") * 300))
+    sent, peak, _ = measured(lambda: t.translate_members(CHAT, GEMINI, members))
+    assert peak < SIZE and b"".join(sent.body).count(b"[") > 500 * 300
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (b'{"items":' * (MAX_LONG_DEPTH + 1) + b'"@"' + b"}" * (MAX_LONG_DEPTH + 1), "is nested too deeply"),
+        (b'{"title":"@","items":{"title":"\xff"}}', "cannot be read"),
+        (
+            b'{"items":{"%b":1}}' % (b"a" * (MAX_KEY_BYTES + 1)),
+            f"has a key longer than {MAX_KEY_BYTES} bytes",
+        ),
+    ],
+    ids=["deep", "not UTF-8", "long key"],
+)
+def test_a_long_schema_that_cannot_be_walked_is_refused(schema, cause):
+    members = output_schema(schema.replace(b"@", b"a" * LONG_BYTES))
+    with pytest.raises(Refusal, match=f"a JSON Schema in the request {cause}") as refused:
+        measured(lambda: t.translate_members(CHAT, GEMINI, members))
+    assert refused.value.code == 400
+
+
+def test_a_key_may_be_as_long_as_the_limit_and_no_longer():
+    longest = "a" * MAX_KEY_BYTES
+    assert JsonObject(json.dumps({longest: 1}).encode()).get(longest) == 1
+    with pytest.raises(JsonError, match=f"a key longer than {MAX_KEY_BYTES} bytes"):
+        JsonObject(json.dumps({f"{longest}a": 1}).encode())
+
+
+def test_a_long_namespace_counts_once_for_each_of_its_tools():
+    tools = [{"type": "function", "name": f"f{number}"} for number in range(300)]
+    body = {
+        "model": "m",
+        "input": "hi",
+        "tools": [{"type": "namespace", "name": "n" * 30_000, "tools": tools}],
+    }
+    with pytest.raises(Refusal, match="too much to translate"):
+        measured(lambda: t.translate_members(RESPONSES, CHAT, t.members_of(body)))
+    del tools[200:]
+    sent, peak, _ = measured(lambda: t.translate_members(RESPONSES, CHAT, t.members_of(body)))
+    assert peak < SIZE and {tool.namespace for tool in sent.plan.tools.values()} == {"n" * 30_000}
+
+
+def test_base64_with_escaped_letters_stays_in_place():
+    """As .NET writes it."""
+    data = base64.b64encode(b"\xfb\xef\xbe pdf" * 200_000).decode()
+    body = {"model": "m", "messages": [user({"type": "file", "file": {"file_data": data}})]}
+    members = split(json.dumps(body).replace("+", r"\u002B").encode())
+    sent, peak, _ = measured(lambda: t.translate_members(CHAT, GEMINI, members))
+    assert peak < 100_000
+    assert json.loads(b"".join(sent.body))["contents"][0]["parts"][0]["inlineData"]["data"] == data
+
+
+def test_the_first_names_are_reported_of_any_number_of_unknown_members():
+    names = [f"x{number}" for number in range(5000)]
+    body = {"messages": [HI[0] | dict.fromkeys(reversed(names), 1)]}
+    assert t.translate(CHAT, GEMINI, body).dropped == [f"messages.{name}" for name in sorted(names)[:1000]]
