@@ -66,7 +66,7 @@ class Download:
                 leg.ended = True
                 metadata = self._settle()
             if len(data) > SMALL_BYTES:
-                await self._send(replies + leg.pieces(data, message.end, metadata))
+                await self._call.send_all(replies + leg.pieces(data, message.end, metadata))
                 replies = []
             elif data or message.end:
                 replies.append(StreamedReply(_RESPONSE, data, message.end, metadata))
@@ -88,7 +88,7 @@ class Download:
         elif type(message) is events.Headers:
             await self._on_headers()
         elif was_ended:
-            await self._send(leg.answer(self._changes))
+            await self._call.send_all(leg.answer(self._changes))
         else:
             await self._on_body(message)
         if leg.ended and not self.complete:
@@ -101,7 +101,7 @@ class Download:
         elif reply.holds_headers and leg.duplex:
             log.verbose("captured response headers, deferring response until body arrives...")
         else:
-            await self._send(leg.answer(self._changes))
+            await self._call.send_all(leg.answer(self._changes))
         log.verbose("processing response headers complete")
 
     async def _on_body(self, message: Message) -> None:
@@ -115,7 +115,7 @@ class Download:
         if reply.rewrites:
             await reply.rewrite(data, leg.ended, self._emit)
             if reply.buffers and not leg.ended:
-                await self._send(leg.hold())
+                await self._call.send_all(leg.hold())
         else:
             if data:
                 await reply.observe(data)
@@ -145,10 +145,6 @@ class Download:
         elif not more and self.reply.streamed:
             metadata = self._usage_so_far()
         for reply in self.leg.answer(self._changes, data, more=more, metadata=metadata):
-            await self._call.send(reply)
-
-    async def _send(self, replies: list[events.Reply]) -> None:
-        for reply in replies:
             await self._call.send(reply)
 
     def _settle(self) -> events.Metadata | None:

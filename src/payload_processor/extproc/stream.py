@@ -161,10 +161,6 @@ class _Stream:
             message = await call.receive()
         return False
 
-    async def _send(self, replies: list[events.Reply]) -> None:
-        for reply in replies:
-            await self._call.send(reply)
-
     async def refuse(self, refusal: Refusal) -> None:
         self.request.log.error("failed to process request", refusal.message, status=int(refusal.code))
         metrics.ERRORS.labels(refusal.cause or "request", str(int(refusal.code))).inc()
@@ -194,7 +190,7 @@ class _Stream:
             request.log.verbose("captured request headers, deferring response until body arrives...")
             request.log.verbose("processing request headers complete")
         if not leg.duplex:
-            await self._send(leg.hold())
+            await self._call.send_all(leg.hold())
         early = await self._collect(upload)
         if leg.ended:
             await self._forward(upload.finish())
@@ -216,7 +212,7 @@ class _Stream:
         request.headers.remove(LENGTH_HEADER)
         self._adopt(await self._service.chain.run_request(request, self._service.witness))
         request.log.verbose("processing request headers complete")
-        await self._send(leg.answer(self._request_changes))
+        await self._call.send_all(leg.answer(self._request_changes))
 
     async def _collect(self, upload: Upload) -> Event | None:
         leg = self._up
@@ -277,12 +273,12 @@ class _Stream:
             whole = b"".join(readable(pieces)) if sent is None else sent
             await self._call.send_small(leg.answer(self._request_changes, whole))
         elif sent is not None:
-            await self._send(leg.answer(self._request_changes, sent if leg.duplex else None))
+            await self._call.send_all(leg.answer(self._request_changes, sent if leg.duplex else None))
         elif leg.duplex:
             for piece, more in coalesced(readable(pieces)):
-                await self._send(leg.answer(self._request_changes, piece, more=more))
+                await self._call.send_all(leg.answer(self._request_changes, piece, more=more))
         else:
-            await self._send(leg.answer_whole(self._request_changes, pieces))
+            await self._call.send_all(leg.answer_whole(self._request_changes, pieces))
 
     def _adopt(self, profile: Profile) -> None:
         self._profile = profile
@@ -301,7 +297,7 @@ class _Stream:
         if self._abandoned:
             return
         if self._up.receive(message):
-            await self._send(self._up.answer(self._request_changes))
+            await self._call.send_all(self._up.answer(self._request_changes))
         else:
             metrics.REPEATED_CHUNKS.inc()
 

@@ -62,6 +62,9 @@ class Call(Protocol[In_co, Out_contra]):
 
     async def send_small(self, messages: Sequence[Out_contra]) -> None:
         """Send messages that together are no more than a few flow-control windows."""
+        await self.send_all(messages)
+
+    async def send_all(self, messages: Sequence[Out_contra]) -> None:
         for message in messages:
             await self.send(message)
 
