@@ -37,6 +37,17 @@ async def test_a_long_history_that_only_looks_marked_goes_on_byte_for_byte():
         assert (await processor.request(body)).request.body == body
 
 
+async def test_cleaning_a_short_history_leaves_the_other_members_alone():
+    result = {"role": "tool", "tool_call_id": "c__sig__c2ln", "content": ""}
+    async with serving(CHAT, GEMINI) as processor:
+        exchange = await processor.request(json.dumps({"model": "m", "user": "\ud83d", "messages": [result]}))
+    assert exchange.request.json() == {
+        "model": "m",
+        "user": "\ud83d",
+        "messages": [result | {"tool_call_id": "c"}],
+    }
+
+
 async def answered_by(client, provider, body):
     async with open_processor(None, manifests.external_model("m", provider)) as processor:
         exchange = await processor.request(body, t.PATHS[client])

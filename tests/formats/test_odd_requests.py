@@ -70,19 +70,33 @@ def test_a_schema_of_brackets_is_not_built():
     ("schema", "cause"),
     [
         (b'{"items":' * (MAX_LONG_DEPTH + 1) + b'"@"' + b"}" * (MAX_LONG_DEPTH + 1), "is nested too deeply"),
-        (b'{"title":"@","items":{"title":"\xff"}}', "cannot be read"),
+        (b'{"title":"@","items":{"const":%b}}' % (b"9" * 5000), "cannot be read"),
         (
             b'{"items":{"%b":1}}' % (b"a" * (MAX_KEY_BYTES + 1)),
             f"has a key longer than {MAX_KEY_BYTES} bytes",
         ),
     ],
-    ids=["deep", "not UTF-8", "long key"],
+    ids=["deep", "huge number", "long key"],
 )
 def test_a_long_schema_that_cannot_be_walked_is_refused(schema, cause):
     members = output_schema(schema.replace(b"@", b"a" * LONG_BYTES))
     with pytest.raises(Refusal, match=f"a JSON Schema in the request {cause}") as refused:
         measured(lambda: t.translate_members(CHAT, GEMINI, members))
     assert refused.value.code == 400
+
+
+def test_a_long_schema_must_be_utf8():
+    members = output_schema(b'{"title":"\xff%b"}' % (b"a" * LONG_BYTES))
+    with pytest.raises(Refusal, match="schema' must be a JSON object"):
+        measured(lambda: t.translate_members(CHAT, RESPONSES, members))
+
+
+def test_a_long_data_url_may_have_a_long_header():
+    url = f"data:image/png;name={'é' * 300};base64,{'QUJD' * LONG_BYTES}"
+    sent = t.translate(CHAT, GEMINI, {"messages": [user({"type": "image_url", "image_url": {"url": url}})]})
+    assert sent.body["contents"][0]["parts"] == [
+        {"inlineData": {"mimeType": "image/png", "data": "QUJD" * LONG_BYTES}}
+    ]
 
 
 def test_a_key_may_be_as_long_as_the_limit_and_no_longer():

@@ -16,7 +16,7 @@ from payload_processor.formats.neutral.pacing import Pace
 from payload_processor.formats.neutral.packing import collect
 from payload_processor.formats.neutral.pieces import encode_pieces
 from payload_processor.formats.neutral.storage import Stored, copied_bytes, joined, readable
-from payload_processor.formats.neutral.strings import LongString
+from payload_processor.formats.neutral.strings import LongString, is_blank, with_paragraph
 from payload_processor.formats.neutral.trees import as_text, tree
 from payload_processor.formats.neutral.walking import LongObject
 
@@ -42,14 +42,17 @@ def test_a_walked_value_is_written_as_it_was_read(value, indent):
     assert written.decode() == json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-@pytest.mark.parametrize("indent", [None, "\t"])
-def test_a_long_value_is_quoted_as_the_client_wrote_it(indent):
-    text = json.dumps({"a": ['é😀 "\\'] * 5000}, indent=indent, ensure_ascii=False)
+@pytest.mark.parametrize("spelling", [{}, {"separators": (", ", ": ")}, {"ensure_ascii": True}])
+def test_a_long_value_is_quoted_compactly_and_without_a_copy_if_it_came_so(spelling):
+    value, compact = (
+        {"a": ['é😀 "\\'] * 5000, "b": "é" * 40_000},
+        {"separators": (",", ":"), "ensure_ascii": False},
+    )
     with as_if_long(0):
-        once = as_text(tree(text.encode()))
+        once = as_text(tree(json.dumps(value, **compact | spelling).encode()))
         twice = as_text([once])
-    assert copied_bytes(twice.pieces) < 100
-    assert (str(once), json.loads(str(twice))) == (text, [text])
+    assert spelling or copied_bytes(twice.pieces) < 100
+    assert str(once) == json.dumps(value, **compact) == json.loads(str(twice))[0]
 
 
 @quickly
@@ -64,7 +67,7 @@ def test_a_long_object_changes_as_a_dict_does(pairs, changes):
         else:
             walked[key] = expected[key] = value
     assert (dict(walked.items()), len(walked)) == (expected, len(expected))
-    assert dict(untouched) == dict(pairs)
+    assert list(untouched.items()) == list(dict(pairs).items())
 
 
 @pytest.mark.parametrize(
@@ -118,6 +121,14 @@ def test_a_long_string_is_cut_where_a_short_one_is(bits, escape_marks):
     assert tuple(map(str, partition(string, ":", anywhere=True))) == text.partition(":")[::2]
     assert tuple(map(str, rpartition(string, ":"))) == text.rpartition(":")[::2]
     assert (head(string), tail(string)) == (text[:1024], text[-1024:])
+
+
+@quickly
+@given(st.text(" \n\u3000a\\é", max_size=4), st.booleans())
+def test_white_space_in_a_long_string_is_what_it_is_in_a_short_one(text, ascii_only):
+    string = long_string(text, ascii_only)
+    assert is_blank(string) == is_blank(text)
+    assert str(with_paragraph(string, "b\n")) == f"{text}\n\nb\n".lstrip()
 
 
 def test_copies_are_deflated_only_while_there_is_no_room():

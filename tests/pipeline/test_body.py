@@ -7,6 +7,7 @@ import pytest
 import zstandard
 
 from payload_processor.demo.manifests import BEFORE_AUTH_PLUGINS, chain, external_model
+from payload_processor.formats.json_object import MAX_MEMBERS
 from payload_processor.plugin_api import RequestPlugin
 from payload_processor.testing import BodyMode, open_processor
 
@@ -64,8 +65,10 @@ async def test_an_edit_survives_a_read_of_a_large_compressed_body(mode):
         async def on_request(self, request):
             request.body.set("model", "n")
             assert type(request.body.read()) is bytes and request.body.edited
+            assert request.body.get("model") == "n"
 
-    members = {"model": "m", "x": "a" * 500_000}
+    # As many as a client may send, so the edit adds one more.
+    members = {f"x{number}": "a" * 50 for number in range(MAX_MEMBERS)}
     body, headers = gzip.compress(json.dumps(members).encode()), {"content-encoding": "gzip"}
     async with open_processor(chain(["edits"]), plugins={"edits": Edits}) as processor:
         sent = (await processor.request(body, headers=headers, request_mode=mode)).request

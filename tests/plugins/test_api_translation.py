@@ -39,6 +39,7 @@ async def test_later_plugins_see_and_change_a_body_that_is_kept_deflated(monkeyp
     class Later(RequestPlugin):
         async def on_request(self, request):
             body = request.body
+            assert not body.edited
             seen.append(b"".join(body.pieces()))
             if later in ("reads", "both"):
                 assert body.read() == seen[0] and body.get("messages") == history

@@ -344,6 +344,13 @@ async def test_a_long_reply_is_read_as_strictly_as_a_short_one(nemo, reply, resu
     assert outcome == (long if result == "LONG" else result)
 
 
+async def test_a_request_that_passes_goes_on_as_it_came_though_the_status_comes_last(nemo):
+    body = gzip.compress(json.dumps({"prompt": "word " * 5000}).encode())
+    nemo.scripts.append(Reply(body=json.dumps({"content": "word " * 5000, "status": "passed"}).encode()))
+    async with serving(nemo) as processor:
+        assert (await processor.request(body, headers={"content-encoding": "gzip"})).request.body == body
+
+
 class Replaying(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
     """Gives its first answer again and again, and then holds no more of a call than a socket would."""
 

@@ -14,11 +14,10 @@ from payload_processor.formats.names import ApiFormat
 from payload_processor.formats.neutral.conversation import SIGNED, split_call_id
 from payload_processor.formats.neutral.cutting import head
 from payload_processor.formats.neutral.fields import refuse_too_many_values
-from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, spend
 from payload_processor.formats.neutral.pieces import Array, JsonArray, array
 from payload_processor.formats.neutral.request import Signer
-from payload_processor.formats.neutral.strings import String
-from payload_processor.formats.neutral.trees import tree
+from payload_processor.formats.neutral.strings import String, string_of
 from payload_processor.formats.neutral.walking import Object, TooMuch, items_of, members_of
 
 _Item = Object
@@ -42,12 +41,16 @@ def history_member(client: ApiFormat) -> str:
 def without_marks(
     client: ApiFormat, history: Raw, before_changing: Callable[[], object] = lambda: None
 ) -> JsonArray | None:
-    """None if nothing changes. Items without a mark keep their bytes."""
+    """None if nothing changes. Items without a mark keep their bytes.
+
+    A long translation calls `before_changing` before it copies anything.
+    """
     refuse_too_many_values(history_member(client), history)
     try:
         if not _changes(client, history, _CLEANERS[client]):
             return None
-        before_changing()
+        if current_pace():
+            before_changing()
         return _cleaned(client, history, _CLEANERS[client])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TooMuch):
         # It is for the provider to say what is wrong with the request.
@@ -79,7 +82,7 @@ def _cleaned(client: ApiFormat, items: Raw, clean: _Clean) -> JsonArray:
 
 
 def _string(item: _Item, name: str) -> String:
-    return tree(item[name]) if name in item and memoryview(item[name])[0] == ord('"') else ""
+    return string_of(item[name]) if name in item and memoryview(item[name])[0] == ord('"') else ""
 
 
 def _text(item: _Item, name: str) -> str:

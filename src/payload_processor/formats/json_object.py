@@ -6,7 +6,7 @@ An edit splices one member and leaves every other byte alone, so big integers an
 import codecs
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -40,6 +40,7 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _text_or_flag = msgspec.json.Decoder(str | bool | None).decode
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
+_NO_EDITS: Mapping[str, list[Piece] | None] = {}
 
 
 class JsonError(ValueError):
@@ -50,9 +51,11 @@ def opens_object(data: bytes | bytearray) -> bool:
     return data[:1] == b"{" or _OPENING.match(data) is not None
 
 
-def _split_large(data: Bytes) -> LongObject:
+def _split(data: Bytes, large: bool, most: int) -> Object:
+    if not large:
+        return _members(data)
     try:
-        return LongObject(memoryview(data), most=MAX_MEMBERS)
+        return LongObject(memoryview(data), most=most)
     except (msgspec.DecodeError, TooMuch):
         # This names a fault in the JSON as it would in a small body.
         msgspec.json.decode(data, type=msgspec.Raw)
@@ -75,6 +78,13 @@ def _value(name: str, raw: msgspec.Raw | None) -> Any:
         raise JsonError(f'the value of "{name}" is out of range, nested too deeply or not UTF-8') from None
 
 
+def _in_one_piece(edit: list[Piece]) -> Bytes:
+    """That piece takes the place of the others."""
+    if len(edit) > 1:
+        edit[:] = [joined(edit)]
+    return restored(edit[0])
+
+
 def _duplicate(name: str) -> JsonError:
     return JsonError(f'duplicate key "{name[:64]}"')
 
@@ -82,12 +92,14 @@ def _duplicate(name: str) -> JsonError:
 class JsonObject:
     """Raises JsonError for anything but one JSON object with distinct top-level keys."""
 
-    __slots__ = ("_data", "_edits", "_members", "_mended", "_spans")
+    __slots__ = ("_data", "_edits", "_given", "_members", "_mended", "_spans")
 
-    def __init__(self, data: bytes | bytearray) -> None:
+    def __init__(self, data: bytes | bytearray, most_members: int = MAX_MEMBERS) -> None:
         self._data = data
         # The new text of each member that was set, and None for one that was removed.
         self._edits: dict[str, list[Piece] | None] = {}
+        # The edits that `of_members` made, which are no change.
+        self._given = _NO_EDITS
         # A small body's, once they are needed.
         self._spans: dict[str, Span] = {}
         # What the members point into, if that is not `data`.
@@ -97,22 +109,24 @@ class JsonObject:
             if not _OPENING.match(data):
                 raise JsonError("the body is not a JSON object")
             text = memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data
-        split = _members if len(data) <= _SMALL_BYTES else _split_large
+        large = len(data) > _SMALL_BYTES
         self._members: Object
         try:
             try:
-                self._members = members = split(text)
+                self._members = members = _split(text, large, most_members)
             except msgspec.DecodeError:
                 if not _SURROGATE.search(data):
                     raise
                 self._mended = _without_lone_surrogates(data)
-                self._members = members = split(memoryview(self._mended)[len(data) - len(text) :])
+                self._members = members = _split(
+                    memoryview(self._mended)[len(data) - len(text) :], large, most_members
+                )
             if type(members) is LongObject:
                 if members.repeated is not None:
                     raise _duplicate(members.repeated)
                 return
-            if len(members) > MAX_MEMBERS:
-                raise TooMuch(f"more than {MAX_MEMBERS} top-level members")
+            if len(members) > most_members:
+                raise TooMuch(f"more than {most_members} top-level members")
             # Written without spaces, as SDKs do, it has no room for a member that msgspec did not give us.
             least = len("".join(members)) + sum(map(len, members.values())) + 4 * len(members) + 1
             if len(data) >= least + _LEAST_MEMBER_BYTES:
@@ -123,6 +137,14 @@ class JsonObject:
             raise JsonError("a key is not UTF-8") from None
         except RecursionError:
             raise JsonError("JSON is nested too deeply") from None
+
+    @classmethod
+    def of_members(cls, members: Iterable[tuple[str, list[Piece]]]) -> "JsonObject":
+        """From the pieces of each value, which are joined only if it is read."""
+        fields = cls(b"{}")
+        fields._edits.update(members)
+        fields._given = dict(fields._edits)
+        return fields
 
     def _locate(self) -> None:
         """Find each member's place. msgspec keeps only the last of equal keys, which shows as a mismatch."""
@@ -158,7 +180,7 @@ class JsonObject:
 
     @property
     def changed(self) -> bool:
-        return bool(self._edits)
+        return self._edits != self._given
 
     def __iter__(self) -> Iterator[str]:
         if not self._edits:
@@ -172,13 +194,11 @@ class JsonObject:
             return self._members.get(name)
         if (edit := self._edits[name]) is None:
             return None
-        if len(edit) > 1:
-            edit[:] = [joined(edit)]
-        return msgspec.Raw(restored(edit[0]))
+        return msgspec.Raw(_in_one_piece(edit))
 
     def join_edits(self) -> None:
-        for name in self._edits:
-            self.raw(name)
+        for edit in filter(None, self._edits.values()):
+            _in_one_piece(edit)
 
     def members(self) -> Object:
         """The text of each member, as it is now."""

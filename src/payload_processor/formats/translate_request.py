@@ -106,10 +106,7 @@ def translate_request(
 
 
 def _by_member(written: Json) -> JsonObject:
-    fields = JsonObject(b"{}")
-    for name, value in written.items():
-        fields.set_pieces(name, encode_pieces(value))
-    return fields
+    return JsonObject.of_members((name, encode_pieces(value)) for name, value in written.items())
 
 
 def _write(request: Request, to: Destination) -> Json:

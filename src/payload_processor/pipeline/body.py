@@ -1,6 +1,7 @@
 """A body as plugins see it: named fields, whether it is JSON or a form, and none if it is anything else."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,7 @@ class Body:
     def _parsed(self) -> "JsonObject | Form | None":
         if self._replaced and self._fields is None:
             self._pieces = (whole := b"".join(self._pieces),)
-            self._fields = JsonObject(whole)
+            self._fields = JsonObject(whole, most_members=sys.maxsize)
         return self._fields
 
     @property

@@ -64,7 +64,7 @@ class Answer:
 
 
 @attrs.frozen
-class Streamed:
+class StreamedBody:
     """A request's body that is made as it is sent. It must start again each time that it is iterated."""
 
     stream: "httpx.AsyncByteStream"
@@ -128,7 +128,7 @@ class OutsideService:
 
     async def post(
         self,
-        body: bytes | Streamed,
+        body: bytes | StreamedBody,
         suffix: str = "",
         *,
         content_type: str = "application/json",
@@ -145,7 +145,7 @@ class OutsideService:
         self,
         method: str,
         suffix: str,
-        body: bytes | Streamed | None,
+        body: bytes | StreamedBody | None,
         headers: dict[str, str],
         limit: int,
         into: Sink | None,
@@ -224,11 +224,11 @@ class OutsideService:
 
 
 def _request(
-    method: str, url: str, headers: dict[str, str], body: bytes | Streamed | None
+    method: str, url: str, headers: dict[str, str], body: bytes | StreamedBody | None
 ) -> "httpx.Request":
     import httpx
 
-    if not isinstance(body, Streamed):
+    if not isinstance(body, StreamedBody):
         return httpx.Request(method, url, headers=headers, content=body)
     # httpx adds no headers to a request with a stream, so they come from one without.
     head = httpx.Request(method, url, headers=headers | {"content-length": str(body.size)})

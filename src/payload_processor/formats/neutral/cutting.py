@@ -12,8 +12,8 @@ from payload_processor.formats.neutral.strings import LongString, String
 
 # More than the header of any `data:` URL, and than any test of how a string starts or ends needs.
 _EDGE = 1024
-# One search between two counts of work, and what it counts for each byte and each match.
-_SEARCHED_BYTES, _SEARCH_WORK, _MATCH_WORK = 32 << 10, 16, 512
+# One search between two counts of work, and what it counts for each byte.
+_SEARCHED_BYTES, _SEARCH_WORK = 32 << 10, 16
 
 
 def head(string: String) -> str:
@@ -55,24 +55,26 @@ def rpartition(string: String, mark: str) -> tuple[String, String]:
     return _around(string, found[0]) if found else ("", string)
 
 
-def _marks(string: LongString, mark: str, end: int) -> Iterator[re.Match[bytes]]:
-    # Any character may be escaped. Passing over escaped backslashes leaves those that open an escape.
+def _marks(string: LongString, mark: str, end: int) -> Iterator[tuple[int, int]]:
+    """Where each starts and ends. Any of its characters may be escaped."""
     spelt = "".join(rf"(?:{re.escape(each)}|\\u(?i:{ord(each):04x}))" for each in mark)
-    pattern, text, start = re.compile(rf"\\\\|({spelt})".encode()), restored(string.pieces[0]), 0
+    pattern, text, start = re.compile(spelt.encode()), restored(string.pieces[0]), 0
+    longest = len(r"\u0000") * len(mark)
     while start < end:
-        stop = min(start + _SEARCHED_BYTES, end)
-        found = pattern.search(text, start, stop + len(r"\u0000") * len(mark))
-        if found and found.start() < stop:
-            stop = found.end()
-            if found[1]:
-                yield found
-        spend(_SEARCH_WORK * (stop - start) + _MATCH_WORK)
-        start = stop
+        size = min(_SEARCHED_BYTES, end - start)
+        # Blanking out escaped backslashes leaves those that open an escape.
+        masked = bytes(text[start : start + size + longest]).replace(b"\\\\", b"\0\1")
+        spend(_SEARCH_WORK * size)
+        for found in pattern.finditer(masked):
+            if found.start() < size:
+                yield start + found.start(), start + found.end()
+        start += size + masked.startswith(b"\1", size)
 
 
-def _around(string: LongString, mark: re.Match[bytes]) -> tuple[String, String]:
+def _around(string: LongString, mark: tuple[int, int]) -> tuple[String, String]:
+    text = restored(string.pieces[0])
     before, after = (
         LongString([piece], string.on_copy) if len(piece) > KEPT_BYTES else str(LongString([piece]))
-        for piece in (mark.string[: mark.start()], mark.string[mark.end() :])
+        for piece in (text[: mark[0]], text[mark[1] :])
     )
     return before, after

@@ -1,7 +1,6 @@
 """Reads a client's JSON one member at a time. Errors name the field; members left unread count as dropped."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
@@ -12,7 +11,7 @@ from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral.pacing import current_pace
 from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Encoded, between_quotes, slices
 from payload_processor.formats.neutral.request import Dropped, ObjectText, invalid, printable, untranslatable
-from payload_processor.formats.neutral.strings import LongString, String
+from payload_processor.formats.neutral.strings import LongString, String, string_of
 from payload_processor.formats.neutral.trees import object_tree
 from payload_processor.formats.neutral.walking import Object, TooMuch, items_of, members_of
 
@@ -32,7 +31,6 @@ _SCALARS: dict[type, tuple[msgspec.json.Decoder[Any], str]] = {
     float: (msgspec.json.Decoder(int | float | None), "a number"),
     bool: (msgspec.json.Decoder(bool | None), "true or false"),
 }
-_string = msgspec.json.Decoder(str).decode
 _string_or_null = msgspec.json.Decoder(str | None).decode
 _NULL = Raw(b"null")
 _EMPTY = (_NULL, Raw(b"[]"), Raw(b"{}"), Raw(b'""'))
@@ -62,17 +60,6 @@ def refuse_too_many_values(name: str, raw: Raw) -> None:
 def _has_too_many_commas(text: memoryview) -> bool:
     counts = (b"".join(runs[outside]).count(b",") for runs, outside in between_quotes(text))
     return any(commas >= MAX_VALUES for commas in itertools.accumulate(counts))
-
-
-def _checked(raw: Raw) -> String:
-    """Raises DecodeError or UnicodeDecodeError. A long translation leaves a long string in place."""
-    if len(raw) <= LONG_BYTES or not current_pace():
-        return _string(raw)
-    if memoryview(raw)[0] != ord('"'):
-        raise msgspec.DecodeError
-    string = LongString([memoryview(raw)[1:-1]])
-    deque(string.texts("strict"), maxlen=0)
-    return string
 
 
 class _Copies:
@@ -167,7 +154,7 @@ class Fields:
         try:
             if len(raw) > _UNCOUNTED_BYTES:
                 self._copies.add(len(raw))
-                return _checked(raw)
+                return string_of(raw)
             text = _string_or_null(raw)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise invalid(self.field(name), "must be a string") from None
@@ -207,7 +194,7 @@ class Fields:
         several = self.is_array(name)
         if (raw := self.raw(name)) is not None:
             for item in self._items(name, raw) if several else (raw,):
-                yield _decode(_checked, item, self.field(name), "an array of strings")
+                yield _decode(string_of, item, self.field(name), "an array of strings")
 
     def object_text(self, name: str) -> ObjectText:
         raw = self.raw(name)

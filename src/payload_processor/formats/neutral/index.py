@@ -53,17 +53,18 @@ class Index:
         return None if place is None else int.from_bytes(bucket[place])
 
     def __setitem__(self, key: Key, number: int) -> None:
-        self.swap(key, number)
+        if self.setdefault(key, number) != number:
+            bucket, _, place = self._find(key)
+            assert place
+            bucket[place] = number.to_bytes(_NUMBER_BYTES)
 
-    def swap(self, key: Key, number: int) -> int | None:
-        """Sets the key's number, and gives the one that it had."""
+    def setdefault(self, key: Key, number: int) -> int:
         bucket, mark, place = self._find(key)
-        if place is None:
-            bucket += mark + number.to_bytes(_NUMBER_BYTES)
-            self._count += 1
-            return None
-        old, bucket[place] = int.from_bytes(bucket[place]), number.to_bytes(_NUMBER_BYTES)
-        return old
+        if place is not None:
+            return int.from_bytes(bucket[place])
+        bucket += mark + number.to_bytes(_NUMBER_BYTES)
+        self._count += 1
+        return number
 
     def __delitem__(self, key: Key) -> None:
         bucket, _, place = self._find(key)

@@ -42,8 +42,7 @@ def distinct(items: Items[T], kind: type[T], key: Callable[[T], Key]) -> Iterato
     """Drains `items`. As in a dict, the last with each key stands where the first did."""
     known, places, lasts = new_index(), array("I"), array("I")
     for at, item in enumerate(items):
-        if (place := known.get(key(item))) is None:
-            place = known[key(item)] = len(lasts)
+        if (place := known.setdefault(key(item), len(lasts))) == len(lasts):
             lasts.append(at)
         lasts[place] = at
         places.append(place)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from payload_processor.formats.errors import Code, Refusal
-from payload_processor.formats.neutral.cutting import head, partition
+from payload_processor.formats.neutral.cutting import head, partition, tail
 from payload_processor.formats.neutral.fields import Fields
 from payload_processor.formats.neutral.media import media_type_of
 from payload_processor.formats.neutral.packing import (
@@ -144,9 +144,9 @@ def media_at(kind: Literal["image", "document"], field: str, url: String, name: 
         return Media(
             kind, field, media_type_of(partition(url, "?", anywhere=True)[0], kind), url=link, name=name
         )
-    header, data = partition(rest, ",")
-    media_type, *parameters = head(header).lower().split(";")
-    if "base64" not in parameters or not data:
+    header, data = partition(rest, ",", anywhere=True)
+    media_type = head(header).lower().partition(";")[0]
+    if "base64" not in tail(header).lower().split(";")[1:] or not data:
         raise invalid(field, "must hold base64 data")
     if media_type in ("", "application/octet-stream"):
         media_type = media_type_of(name, kind)

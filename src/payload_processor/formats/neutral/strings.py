@@ -2,7 +2,9 @@
 
 import codecs
 import hashlib
+import itertools
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -14,7 +16,7 @@ from payload_processor.formats.neutral.storage import Piece, restored
 
 Json = dict[str, Any]
 
-_SPACES = re.compile(rb"(?: |\\[fnrt]|\\u00(?:0[9a-dA-D]|20))*+")
+_MARK = re.compile(rb"[!-\[\]-~]")
 # An escape, or a pair of them, that the end of a slice has cut.
 _CUT_ESCAPE = re.compile(r"(?:\\u[dD][89abAB][0-9a-fA-F]{2})?(?:\\(?:u[0-9a-fA-F]{0,3})?)?\Z")
 _LONGEST_ESCAPE = len(r"\ud83d\ude00")
@@ -56,6 +58,17 @@ if TYPE_CHECKING:
     String = str | LongString
 else:
     String = Any
+
+
+def string_of(raw: msgspec.Raw) -> String:
+    """Raises DecodeError or UnicodeDecodeError. A long translation leaves a long string in place."""
+    if len(raw) <= LONG_BYTES or not current_pace():
+        return _decode(raw)
+    if memoryview(raw)[0] != ord('"'):
+        raise msgspec.DecodeError
+    string = LongString([memoryview(raw)[1:-1]])
+    deque(string.texts("strict"), maxlen=0)
+    return string
 
 
 def is_string(value: object) -> TypeGuard[String]:
@@ -129,12 +142,11 @@ def with_paragraph(text: String, paragraph: String) -> String:
     """Without white space at the start."""
     if isinstance(text, str):
         start: String = text.lstrip()
+    elif _opens_with_a_mark(text):
+        start = text
     else:
-        first, *others = text.pieces
-        spaces = _SPACES.match(restored(first))
-        start = (
-            "" if is_blank(text) else LongString([restored(first)[spaces.end() if spaces else 0 :], *others])
-        )
+        said = itertools.dropwhile(_is_space, text.texts())
+        start = join("", itertools.chain([next(said, "").lstrip()], said))
     return join("\n\n", [start, paragraph]) if start else paragraph
 
 
@@ -158,7 +170,16 @@ def is_short(string: String) -> bool:
 def is_blank(string: String) -> bool:
     if isinstance(string, str):
         return not string or string.isspace()
-    return all(map(_SPACES.fullmatch, map(restored, string.pieces)))
+    return not _opens_with_a_mark(string) and all(map(_is_space, LongString(string.pieces).texts()))
+
+
+def _is_space(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def _opens_with_a_mark(string: LongString) -> bool:
+    """True if its first byte shows that it does not open with white space."""
+    return any(_MARK.match(restored(piece)) for piece in string.pieces[:1])
 
 
 def compact(raw: msgspec.Raw) -> str:

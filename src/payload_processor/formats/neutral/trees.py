@@ -1,6 +1,7 @@
 """JSON as objects to inspect and change. A long translation decodes what is long only as it is used."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeGuard
 
@@ -8,9 +9,16 @@ import msgspec
 from msgspec import Raw
 
 from payload_processor.formats.neutral.pacing import current_pace, spend
-from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, buffered, encoded, quoted_pieces
+from payload_processor.formats.neutral.pieces import (
+    LONG_BYTES,
+    Encoded,
+    buffered,
+    encoded,
+    is_compact,
+    quoted_pieces,
+)
 from payload_processor.formats.neutral.storage import joined
-from payload_processor.formats.neutral.strings import LongString, String
+from payload_processor.formats.neutral.strings import LongString, String, copied, decoded
 from payload_processor.formats.neutral.walking import LongArray, LongObject, Object, Source, is_walked
 
 # Each level scans all that is inside it, so this bounds how often a byte is scanned.
@@ -33,10 +41,19 @@ def tree(raw: Source, depth: int = 0) -> Any:
         return _whole(raw)
     if opening in b"[{":
         raise RecursionError
-    return LongString([memoryview(raw)[1:-1]]) if opening == ord('"') else Encoded([memoryview(raw)])
+    text = memoryview(raw)
+    return Encoded([text]) if opening != ord('"') else _long_string(text)
+
+
+def _long_string(text: memoryview) -> String:
+    """A model may be shown its JSON, and reads letters better than their escapes."""
+    string = LongString([text[1:-1]])
+    return string if is_compact(text) else copied(string)
 
 
 def object_tree(raw: Raw | bytes) -> Object:
+    if is_walked(raw):
+        deque(decoded([memoryview(raw)]), maxlen=0)
     if is_object(value := tree(raw)):
         return value
     raise msgspec.DecodeError

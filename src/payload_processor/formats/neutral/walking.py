@@ -11,13 +11,21 @@ from msgspec import DecodeError, Raw
 
 from payload_processor.formats.neutral.index import Index
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, Pace, current_pace, spend
-from payload_processor.formats.neutral.pieces import LONG_BYTES, array_pieces, object_pieces
+from payload_processor.formats.neutral.pieces import (
+    LONG_BYTES,
+    Streamed,
+    array_pieces,
+    is_compact,
+    object_pieces,
+)
 from payload_processor.formats.neutral.storage import Piece
 
 # A key has to be decoded, which can take four times its size.
 MAX_KEY_BYTES = 128 << 10
+# Tests lower this alone, so that a small request is walked.
 _WALKED_BYTES = LONG_BYTES
 _VALUE_WORK = OBJECT_WORK // 4
+_GONE = bytes(4)
 
 Source: TypeAlias = Raw | bytes | memoryview
 # Offsets of a member: the end of the one before, its key, its value, its end.
@@ -88,7 +96,7 @@ class LongArray:
             start = comma.end()
 
     def json(self) -> Iterable[Piece]:
-        return (self._text,) if len(self._text) > LONG_BYTES else array_pieces(self)
+        return (self._text,) if is_compact(self._text) else _respelt(self).json()
 
 
 class LongObject(MutableMapping[str, Any]):
@@ -97,25 +105,21 @@ class LongObject(MutableMapping[str, Any]):
     It checks the text, and raises DecodeError, UnicodeDecodeError, RecursionError or TooMuch.
     """
 
-    __slots__ = ("_added", "_ends", "_hashes", "_read", "_replaced", "_text", "repeated")
+    __slots__ = ("_added", "_ends", "_hashes", "_lasts", "_read", "_replaced", "_text", "repeated")
 
-    def __init__(
-        self,
-        raw: Source,
-        read: Callable[[memoryview], Any] = Raw,
-        most: int | None = None,
-    ) -> None:
+    def __init__(self, raw: Source, read: Callable[[memoryview], Any] = Raw, most: int | None = None) -> None:
         self._text = text = memoryview(raw)
         self._read = read
-        # Member n lies between `_ends[n]` and `_ends[n + 1]`. Its hash is 0 once it is gone.
+        # Member n lies between `_ends[n]` and `_ends[n + 1]`. Its hash is `_GONE` once it is.
         self._ends = ends = array("I" if len(text) >> 32 == 0 else "Q", [_after(_OPEN_OBJECT, text, 0)])
-        self._hashes = array("I")
+        self._hashes = bytearray()
         # Values that were set, by the number of the member or else by name.
         self._replaced: dict[int, Any] = {}
         self._added: dict[str, Any] = {}
-        # The first key that occurs twice. Its last value counts.
+        # The first key that occurs twice. From then on, the number of the last member with each one's key.
         self.repeated: str | None = None
-        numbers, number = Index(), 0
+        self._lasts = array("I")
+        firsts, number = Index(), 0
         while key := (NEXT_KEY if number else FIRST_KEY).match(text, ends[-1]):
             if number == most:
                 raise TooMuch(f"more than {most} top-level members")
@@ -123,10 +127,12 @@ class LongObject(MutableMapping[str, Any]):
                 raise TooMuch(f"a key longer than {MAX_KEY_BYTES} bytes")
             name = _string(key[1])
             ends.append(_end_of_value(text, key.end()))
-            self._hashes.append(_hash(name))
-            if (earlier := numbers.swap(name, number)) is not None:
-                self._hashes[earlier] = 0
+            first = firsts.setdefault(name, number)
+            self._hashes += _hash(name) if first == number else _GONE
+            if first != number:
                 self.repeated = name if self.repeated is None else self.repeated
+                self._lasts.extend(range(len(self._lasts), number))
+                self._lasts[first] = number
             number += 1
         if not _CLOSE_OBJECT.fullmatch(text, ends[-1]):
             raise DecodeError(f"JSON is malformed: invalid character (byte {ends[-1]})")
@@ -138,32 +144,36 @@ class LongObject(MutableMapping[str, Any]):
         return _string(key[1]), (before + offset, key.start(1) + offset, key.end() + offset, end + offset)
 
     def _numbers(self) -> Iterator[int]:
-        for number, hashed in enumerate(self._hashes):
-            if hashed:
+        for number in range(len(self._ends) - 1):
+            if not self._hashes.startswith(_GONE, number * len(_GONE)):
                 spend(_VALUE_WORK)
                 yield number
+
+    def _remove(self, number: int) -> None:
+        self._hashes[number * len(_GONE) : (number + 1) * len(_GONE)] = _GONE
 
     def spans(self, offset: int = 0) -> Iterator[tuple[str, Span]]:
         """Where each member is, in something that has the text at `offset`."""
         return (self._member(number, offset) for number in self._numbers())
 
     def _find(self, name: object) -> tuple[int, Span] | None:
-        hashes, hashed, number = self._hashes, _hash(name), -1
-        spend(16 * len(hashes))
-        for _ in range(hashes.count(hashed)):
-            number = hashes.index(hashed, number + 1)
-            found, span = self._member(number)
-            if found == name:
-                return number, span
+        hashed, at = _hash(name), -1
+        spend(len(self._hashes))
+        while (at := self._hashes.find(hashed, at + 1)) >= 0:
+            number, misaligned = divmod(at, len(hashed))
+            if not misaligned and (member := self._member(number))[0] == name:
+                return number, member[1]
         return None
 
     def _value(self, number: int, span: Span) -> Any:
         if number in self._replaced:
             return self._replaced[number]
+        if number < len(self._lasts):
+            _, span = self._member(self._lasts[number])
         return self._read(self._text[span[2] : span[3]])
 
     def __len__(self) -> int:
-        return len(self._hashes) - self._hashes.count(0) + len(self._added)
+        return len(self._ends) - 1 - self._hashes.count(_GONE) + len(self._added)
 
     def __iter__(self) -> Iterator[str]:
         yield from (name for name, _ in self.spans())
@@ -198,7 +208,7 @@ class LongObject(MutableMapping[str, Any]):
 
     def __delitem__(self, name: str) -> None:
         if found := self._find(name):
-            self._hashes[found[0]] = 0
+            self._remove(found[0])
         else:
             del self._added[name]
 
@@ -207,7 +217,7 @@ class LongObject(MutableMapping[str, Any]):
         for number in self._numbers():
             name, span = self._member(number)
             if chosen(name, value := self._value(number, span)):
-                self._hashes[number] = 0
+                self._remove(number)
                 yield name, value
 
     def copy(self) -> "LongObject":
@@ -224,12 +234,21 @@ class LongObject(MutableMapping[str, Any]):
         )
 
     def json(self) -> Iterable[Piece]:
-        changed = self._replaced or self._added or 0 in self._hashes
-        return (self._text,) if len(self._text) > LONG_BYTES and not changed else object_pieces(self.items())
+        if self._replaced or self._added or _GONE in self._hashes:
+            return object_pieces(self.items())
+        return (self._text,) if self._read is Raw or is_compact(self._text) else _respelt(self).json()
 
 
-def _hash(name: object) -> int:
-    return hash(name) & 0xFFFFFFFF or 1
+def _respelt(value: Any) -> Any:
+    """To be written value by value, without asking again at each level whether it is compact."""
+    if isinstance(value, LongObject):
+        return Streamed(object_pieces((name, _respelt(each)) for name, each in value.items()))
+    return Streamed(array_pieces(map(_respelt, value))) if isinstance(value, LongArray) else value
+
+
+def _hash(name: object) -> bytes:
+    """No byte of it is 0."""
+    return (hash(name) & 0xFFFFFFFF | 0x01010101).to_bytes(len(_GONE))
 
 
 Object: TypeAlias = dict[str, Any] | LongObject
@@ -237,14 +256,14 @@ Object: TypeAlias = dict[str, Any] | LongObject
 
 def members_of(raw: Raw | bytes) -> Object:
     """The text of each member. Raises as `LongObject` does."""
-    return _members(raw) if len(raw) <= _WALKED_BYTES or not current_pace() else LongObject(raw)
+    return LongObject(raw) if is_walked(raw) else _members(raw)
 
 
 def items_of(raw: Raw | bytes) -> Iterable[Raw]:
     """The text of each item. Raises DecodeError."""
     if not (pace := current_pace()):
         return _items(raw)
-    return _counted(LongArray(raw) if len(raw) > _WALKED_BYTES else _items(raw), pace)
+    return _counted(LongArray(raw) if is_walked(raw) else _items(raw), pace)
 
 
 def _counted(items: Iterable[Raw], pace: Pace) -> Iterator[Raw]:

@@ -12,7 +12,13 @@ from payload_processor.plugins.nemo.document import Allowance, Document, NotRepl
 from payload_processor.plugins.nemo.message import Changes, Message
 from payload_processor.plugins.nemo.payload import WRITE_BYTES, Payload
 from payload_processor.plugins.nemo.verdict import MakeRoom, Verdict, VerdictReader
-from payload_processor.plugins.outside import HTTP_URL, MAX_REPLY_BYTES, CallFailed, OutsideService, Streamed
+from payload_processor.plugins.outside import (
+    HTTP_URL,
+    MAX_REPLY_BYTES,
+    CallFailed,
+    OutsideService,
+    StreamedBody,
+)
 from payload_processor.telemetry import metrics
 
 _TIMEOUT_SECONDS = 360.0
@@ -108,7 +114,11 @@ class Guard(Plugin):
     async def _ask(self, request: Request, message: Message, reader: VerdictReader) -> Verdict:
         model = request.model[:_MAX_MODEL_CHARACTERS].encode(errors="replace").decode()
         payload = Payload(message, self.role, model, self.parameters.config_id)
-        body = await anext(aiter(payload)) if payload.size <= WRITE_BYTES else Streamed(payload, payload.size)
+        body = (
+            await anext(aiter(payload))
+            if payload.size <= WRITE_BYTES
+            else StreamedBody(payload, payload.size)
+        )
         try:
             limit = MAX_REPLY_BYTES + _REPLY_GROWTH * payload.size
             answer = await self._service.post(body, limit=limit, into=reader)

@@ -18,6 +18,7 @@ _MARKS = frozenset({"contents", "input", "inputs", "jsonrpc", "messages", "model
 _INFERENCE_ENDINGS = ("/completions", "/embeddings", "/responses")
 _TOKEN_IDS = re.compile(rb"\[[\[\s]*+-?\d")
 _NUMERIC_PROMPTS = ("input_ids", "prompt_embeds", "prompt_token_ids")
+_SHAPED = frozenset({"input", "messages", "prompt", *_NUMERIC_PROMPTS})
 # The parts of a form that a model reads as text. The others are files and settings.
 _FORM_TEXT = re.compile(r"(?:prompt|^input|^instructions)$", re.IGNORECASE)
 
@@ -85,7 +86,9 @@ class NemoRequestGuard(Guard, RequestPlugin):
 
     def _check_shape(self, body: Body) -> None:
         for name in body:
-            raw, field = memoryview(body.raw(name) or b"null"), name.lower()
+            if (field := name.lower()) not in _SHAPED:
+                continue
+            raw = memoryview(body.raw(name) or b"null")
             if raw[0] == ord("n"):
                 continue
             if field == "messages" and raw[0] != ord("["):

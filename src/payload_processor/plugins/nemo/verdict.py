@@ -19,13 +19,12 @@ _MAX_NAME_CHARACTERS = 256
 _MAX_LOGGED_RAILS = 16
 _decode_string = msgspec.json.Decoder(str).decode
 
-# Called before a long text that may have changed is kept.
+# Called before a long text that has changed is kept.
 MakeRoom: TypeAlias = Callable[[], None] | None
 
 
 class _Head(msgspec.Struct):
-    # Until the status is known, the content may be needed.
-    status: str = "modified"
+    status: str | None = None
 
 
 class Verdict(msgspec.Struct):
@@ -74,8 +73,9 @@ class VerdictReader:
             except (ValueError, RecursionError):
                 continue
             del self._json[opening.end() :]
-            self._in_content, self._dropped = True, status != "modified"
-            if self._make_room and not self._dropped:
+            # Until the status is known, the content may be needed.
+            self._in_content, self._dropped = True, status not in ("modified", None)
+            if self._make_room and status == "modified":
                 self._make_room()
             self._read_content(head[opening.end() :])
             return
