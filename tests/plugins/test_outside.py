@@ -21,7 +21,7 @@ from payload_processor.plugins.outside import (
     MAX_REPLY_BYTES,
     CallFailed,
     OutsideService,
-    Streamed,
+    StreamedBody,
     is_http_url,
     proxy_for,
 )
@@ -135,7 +135,7 @@ async def test_a_streamed_call_that_is_tried_again_starts_afresh_both_ways():
     reply = bytearray()
     async with calling(Reply(), Reply(body=[b"half", BreakOff()])) as (service, server):
         await service.get("")
-        await service.post(Streamed(httpx.ByteStream(b"text"), 4), into=reply)
+        await service.post(StreamedBody(httpx.ByteStream(b"text"), 4), into=reply)
     assert reply == b"ok"
     calls = [(call.body, call.headers["content-length"]) for call in server.received.entries[1:]]
     assert calls == [(b"text", "4")] * 2
