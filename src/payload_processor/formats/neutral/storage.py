@@ -4,6 +4,7 @@ Text is copied at most once, but what is written around it has no bound: a tool 
 80. Those bytes repeat, so deflated they take next to nothing.
 """
 
+import abc
 import io
 import zlib
 from collections.abc import Iterable, Sequence
@@ -29,12 +30,12 @@ class Deferred:
     def __len__(self) -> int:
         return self._size
 
-    def __bytes__(self) -> bytes:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def __bytes__(self) -> bytes: ...
 
     @property
-    def held_bytes(self) -> int:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def held_bytes(self) -> int: ...
 
 
 Piece: TypeAlias = Bytes | Deferred
