@@ -8,6 +8,7 @@ import attrs
 
 from benchmarks import traffic
 from chaos.real import wire
+from chaos.real.peaks import MOST_TIMES_BODY
 from chaos.real.rig import MEDIA_MODEL, open_rig
 from chaos.real.verdict import require
 from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain
@@ -21,7 +22,6 @@ from tests.support.services import Guardrails
 _CASES = (*((1_000_000, verdict) for verdict in WORDS), (3_900_000, "modified"))
 # Enough to load the code that a long text needs.
 _WARMING_BYTES = 100_000
-_MOST_TIMES_BODY = 2.5
 
 
 @contextlib.asynccontextmanager
@@ -66,5 +66,5 @@ async def peak_guarded(engine):
                 await _ratio(rig, shape, _WARMING_BYTES, "modified")
                 ratios[shape].append(await _ratio(rig, shape, size, verdict))
     summary = ", ".join(f"{shape} {min(each):.1f} to {max(each):.1f}x" for shape, each in ratios.items())
-    require(max(map(max, ratios.values())) < _MOST_TIMES_BODY, summary)
+    require(max(map(max, ratios.values())) < MOST_TIMES_BODY, summary)
     return summary

@@ -18,7 +18,7 @@ from chaos.swellings import swellings
 from fuzz.samples import CLIENTS, PATHS
 from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain
 
-_MOST_TIMES_BODY, _NEAR_THE_LIMIT = 2.5, 2.2
+MOST_TIMES_BODY, _NEAR_THE_LIMIT = 2.5, 2.2
 # The sizes from which the ratio is promised: for a conversation, and for a request of any shape at all.
 _LEAST_BYTES, _LEAST_ODD_BYTES = 1_000_000, 4_000_000
 # Enough to load the code of a long translation.
@@ -147,7 +147,7 @@ def _verdict(**groups):
         f"{name} {ratio:.2f}x"
         for each in groups.values()
         for name, ratio in each.items()
-        if ratio >= _MOST_TIMES_BODY
+        if ratio >= MOST_TIMES_BODY
     ]
     require(not over, ", ".join(over))
     return "; ".join(

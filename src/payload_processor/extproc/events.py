@@ -11,11 +11,11 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from payload_processor.catalog.targets import MODEL_HEADER
+from payload_processor.formats.neutral.storage import Bytes as Bytes
 from payload_processor.transport.interface import Pieces
 
 PROCESS_METHOD = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
 
-Bytes: TypeAlias = bytes | bytearray | memoryview
 # Dynamic metadata: namespace, then key, then a JSON-like value.
 Metadata: TypeAlias = Mapping[str, Mapping[str, Any]]
 

@@ -13,6 +13,7 @@ from payload_processor.formats.compression import decodable
 from payload_processor.formats.gateway_marks import history_member, is_marked, without_marks
 from payload_processor.formats.messages.write_request import API_VERSION
 from payload_processor.formats.names import COUNT_TOKENS
+from payload_processor.formats.neutral.fields import Members
 from payload_processor.formats.neutral.pacing import LONG_REQUEST_BYTES, long_translation
 from payload_processor.formats.neutral.pieces import encode_pieces
 from payload_processor.formats.neutral.reply import ReplyPlan
@@ -20,7 +21,7 @@ from payload_processor.formats.neutral.storage import Piece
 from payload_processor.formats.translate_reply import ReplyTranslator
 from payload_processor.formats.translate_request import Destination, can_translate, translate_request
 from payload_processor.formats.upstream_paths import upstream_path
-from payload_processor.pipeline.body import forget_original, json_of, stored_pieces
+from payload_processor.pipeline.body import forget_original, json_of
 from payload_processor.pipeline.limits import Limits
 from payload_processor.plugin_api import (
     ApiFormat,
@@ -104,14 +105,14 @@ class ApiTranslation(RequestPlugin):
         translate = functools.partial(
             translate_request,
             client,
-            fields.members(),
+            members := fields.members(),
             to,
             client_model=request.client_model,
             created=int(time.time()),
             nonce=secrets.token_hex(10),
         )
         forget_original(request.body)
-        translated = await self._rewrite(request.body, translate)
+        translated = await self._rewrite(members, translate)
         request.body = Body(fields=translated.fields) if translated.fields else Body.of_json(*translated.body)
         request.body_format = to.api_format
         request.reply_filter = _TranslatedReply(client, to, translated.plan, self.context.limits)
@@ -121,9 +122,9 @@ class ApiTranslation(RequestPlugin):
             request.headers.set("anthropic-version", API_VERSION)
         return translated.dropped
 
-    async def _rewrite(self, body: Body, work: Callable[[], T]) -> T:
+    async def _rewrite(self, members: Members, work: Callable[[], T]) -> T:
         """Does `work` at once, or in steps if the body is long."""
-        if sum(map(len, stored_pieces(body))) <= LONG_REQUEST_BYTES:
+        if sum(map(len, members.values())) <= LONG_REQUEST_BYTES:
             return work()
 
         def paced(pause: Callable[[], None]) -> T:
@@ -150,7 +151,7 @@ class ApiTranslation(RequestPlugin):
             cleaned = without_marks(client, history, lambda: forget_original(request.body))
             return None if cleaned is None else encode_pieces(cleaned)
 
-        if (pieces := await self._rewrite(request.body, clean)) is None:
+        if (pieces := await self._rewrite(fields.members(), clean)) is None:
             return []
         fields.set_pieces(member, pieces)
         return ["reasoning_signature"]

@@ -56,28 +56,23 @@ def buffered(pieces: Iterable[Piece]) -> list[Piece]:
     return buffer.pieces()
 
 
-class Encoded:
-    """A value that is JSON already."""
+class Streamed:
+    """A value that gives its own JSON. That may be made while it is written, and is then written once."""
 
     __slots__ = ("pieces",)
 
-    def __init__(self, pieces: list[Piece]) -> None:
+    def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = pieces
 
     def json(self) -> Iterable[Piece]:
         return self.pieces
 
 
-class Streamed:
-    """A value whose JSON is made while it is written, once."""
+class Encoded(Streamed):
+    """One that is JSON already."""
 
-    __slots__ = ("_pieces",)
-
-    def __init__(self, pieces: Iterator[Piece]) -> None:
-        self._pieces = pieces
-
-    def json(self) -> Iterable[Piece]:
-        return self._pieces
+    __slots__ = ()
+    pieces: list[Piece]
 
 
 def quoted_pieces(text: Iterable[Piece]) -> Iterator[Piece]:
@@ -130,9 +125,9 @@ def encoded(value: object) -> Iterator[Piece]:
     if type(value) is msgspec.Raw:
         yield memoryview(value)
         return
-    gaps: list[Encoded] = []
+    gaps: list[Streamed] = []
 
-    def leave_gap(long: Encoded) -> msgspec.Raw:
+    def leave_gap(long: Streamed) -> msgspec.Raw:
         gaps.append(long)
         # JSON never holds a bare NUL.
         return msgspec.Raw(b"\0")

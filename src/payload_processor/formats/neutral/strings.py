@@ -145,7 +145,7 @@ def with_paragraph(text: String, paragraph: String) -> String:
     elif _opens_with_a_mark(text):
         start = text
     else:
-        said = itertools.dropwhile(_is_space, text.texts())
+        said = itertools.dropwhile(is_blank, text.texts())
         start = join("", itertools.chain([next(said, "").lstrip()], said))
     return join("\n\n", [start, paragraph]) if start else paragraph
 
@@ -170,11 +170,7 @@ def is_short(string: String) -> bool:
 def is_blank(string: String) -> bool:
     if isinstance(string, str):
         return not string or string.isspace()
-    return not _opens_with_a_mark(string) and all(map(_is_space, LongString(string.pieces).texts()))
-
-
-def _is_space(text: str) -> bool:
-    return not text or text.isspace()
+    return not _opens_with_a_mark(string) and all(map(is_blank, LongString(string.pieces).texts()))
 
 
 def _opens_with_a_mark(string: LongString) -> bool:
