@@ -11,7 +11,7 @@ from fuzz import samples
 from fuzz.mutation import expanded
 from fuzz.target import Target, cut, exact_json, options_of, pick, recordings
 from payload_processor.demo.providers.codings import compressor, decompress
-from payload_processor.formats.compression import PIECE_BYTES, CorruptData, decoder_for
+from payload_processor.formats.compression import PIECE_BYTES, CorruptData, decoder_for, decompressed
 from payload_processor.formats.eventstream import CorruptFrame, EventStreamParser
 from payload_processor.formats.sse import TOO_LARGE, SseParser
 from payload_processor.formats.usage_reader import HELD_BYTES, UsageReader
@@ -124,6 +124,21 @@ def _inflated(coding: str, pieces: list[bytes]) -> bytes | None:
     return bytes(output) if decoder.complete else None
 
 
+def _inflated_whole(coding: str, data: bytes) -> bytes | None:
+    """As a request's body is, which for brotli takes another decoder."""
+    sizes: list[int] = []
+
+    def count(more: int) -> None:
+        sizes.append(more)
+        if sum(sizes) > _MOST_INFLATED:
+            raise CorruptData
+
+    try:
+        return bytes(decompressed(data, coding, count))
+    except CorruptData:
+        return None
+
+
 def _packed(coding: str, plain: bytes) -> bytes:
     packer = compressor(coding)
     return packer.feed(plain) + packer.finish()
@@ -132,10 +147,11 @@ def _packed(coding: str, plain: bytes) -> bytes:
 def check_decompression(data: bytes) -> None:
     (option,), body = options_of(data, 1)
     coding = pick(_CODINGS, option)
-    assert _inflated(coding, [body]) == _inflated(coding, cut(body))
+    assert _inflated(coding, [body]) == _inflated(coding, cut(body)) == _inflated_whole(coding, body)
     plain = body * (1 + option // 64 * 40)
     packed = _packed(coding, plain)
-    assert _inflated(coding, cut(packed)) == decompress(coding, packed) == plain
+    assert _inflated(coding, cut(packed)) == _inflated_whole(coding, packed) == plain
+    assert decompress(coding, packed) == plain
     assert _inflated(coding, cut(packed[:-1])) is None
 
 

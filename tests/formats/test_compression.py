@@ -1,12 +1,20 @@
 import gzip
 import random
+import sys
 import zlib
 
 import brotli
 import pytest
 import zstandard
 
-from payload_processor.formats.compression import PIECE_BYTES, CorruptData, decodable, decoder_for
+from payload_processor.formats import brotli_window
+from payload_processor.formats.compression import (
+    PIECE_BYTES,
+    CorruptData,
+    decodable,
+    decoder_for,
+    decompressed,
+)
 
 COMPRESSORS = {
     "gzip": gzip.compress,
@@ -30,6 +38,33 @@ def test_any_cutting_decodes_to_the_same_bytes_in_bounded_pieces(encoding, step)
 def test_other_bytes_are_corrupt(encoding):
     with pytest.raises(CorruptData):
         list(decoder_for(encoding).feed(b"\xff" * 100))
+
+
+@pytest.mark.parametrize("noise", [0, 1000, 300_001, 6_500_003])
+@pytest.mark.parametrize("encoding", COMPRESSORS)
+def test_a_whole_body_is_decoded_and_counted_once_in_any_number_of_passes(encoding, noise):
+    plain, sizes = b"a" * (noise // 3) + random.Random(noise).randbytes(noise), []
+    assert decompressed(bytearray(COMPRESSORS[encoding](plain)), encoding, sizes.append) == plain
+    assert sum(sizes) == len(plain)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: data + b"\xff" * 9, lambda _: b"\xff"]
+)
+@pytest.mark.parametrize("encoding", COMPRESSORS)
+def test_a_damaged_body_is_corrupt(encoding, damage):
+    with pytest.raises(CorruptData):
+        decompressed(damage(COMPRESSORS[encoding](DATA)), encoding, lambda _: None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other builds may hide the C library")
+def test_the_installed_brotli_lets_its_window_be_mapped_at_once():
+    assert not isinstance(brotli_window.decompressor(), brotli.Decompressor)
+
+
+def test_a_brotli_that_hides_its_c_library_still_decodes(monkeypatch):
+    monkeypatch.setattr(brotli_window, "_library", lambda: None)
+    assert decompressed(brotli.compress(DATA, quality=2), "br", lambda _: None) == DATA
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Incremental decoding of `content-encoding`, in pieces of bounded size however well the input compresses."""
 
+import functools
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ _STATE_BYTES = 48 << 10
 _BROTLI_WINDOW_BYTES = 16 << 20
 # Beside so little input, a window does not matter.
 _ONE_PASS_BYTES = 256 << 10
+# More passes take less memory and more time. Below this size the fixed costs leave room for few bytes more.
+_FEW_PASSES_BYTES, _FEW_PASSES, _MANY_PASSES = 6 << 20, 4, 8
 
 
 class CorruptData(ValueError):
@@ -76,10 +79,12 @@ class _Zlib:
 
 
 class _Brotli:
-    def __init__(self) -> None:
+    def __init__(self, *, whole_window: bool = False) -> None:
         import brotli
 
-        self._stream = brotli.Decompressor()
+        from payload_processor.formats.brotli_window import decompressor
+
+        self._stream = decompressor() if whole_window else brotli.Decompressor()
         self._error = brotli.error
         self.held_bytes = _STATE_BYTES
 
@@ -142,12 +147,7 @@ _DECODERS: dict[str, Callable[[], Decoder]] = {
     "br": _Brotli,
     "zstd": _Zstd,
 }
-# The largest window, and how much `decompressed` leaves out, over the size of the input. For brotli that is
-# less, because its window grows by copying.
-_WINDOWS: dict[object, tuple[int, float]] = {
-    _Brotli: (_BROTLI_WINDOW_BYTES, 0.6),
-    _Zstd: (_ZSTD_WINDOW_BYTES, 0.75),
-}
+_WINDOW_BYTES: dict[object, int] = {_Brotli: _BROTLI_WINDOW_BYTES, _Zstd: _ZSTD_WINDOW_BYTES}
 
 
 def is_identity(encoding: str) -> bool:
@@ -168,14 +168,18 @@ def decompressed(data: bytes | bytearray, encoding: str, count: Callable[[int], 
     """All of it, for a known encoding. `count` hears of each piece's size, and may raise. Raises CorruptData.
 
     A window of megabytes is another copy of the output. So if there is much input, the start of the output is
-    left out at first, and comes from further passes, each of which fills less of a window.
+    left out at first, and comes from further passes, each of which fills less of a window. Input, output and
+    window together then take at most twice the output and one step.
     """
     make = _DECODERS[encoding.strip().lower()]
-    window, share = _WINDOWS.get(make, (0, 0))
-    start = int(len(data) * share) if _ONE_PASS_BYTES < len(data) < 2 * window else 0
+    passes = _MANY_PASSES if len(data) < _FEW_PASSES_BYTES else _FEW_PASSES
+    step = len(data) // passes if _ONE_PASS_BYTES < len(data) < 4 * _WINDOW_BYTES.get(make, 0) else 0
+    if make is _Brotli:
+        make = functools.partial(_Brotli, whole_window=True)
+    start = step * (passes - 1)
     output = _part(make(), data, start, sys.maxsize, count)
     while end := start:
-        start = end // 2 if end > _ONE_PASS_BYTES else 0
+        start -= step
         output[:0] = _part(make(), data, start, end, lambda _: None)
     return output
 
