@@ -1,9 +1,12 @@
+import ctypes
+import platform
 import random
 import sys
 
 import pytest
+import trio.testing
 
-from payload_processor.actors.allocator import move
+from payload_processor.actors.allocator import give_memory_back, move
 from payload_processor.pipeline.headroom import resident_gauge
 
 
@@ -30,3 +33,13 @@ def test_a_large_buffer_is_never_resident_twice():
     before = resident()
     move(source, target)
     assert max(readings) - before < 10 << 20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="leaves another C library alone")
+async def test_huge_pages_are_turned_off():
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(give_memory_back)
+        await trio.testing.wait_all_tasks_blocked()
+        nursery.cancel_scope.cancel()
+    get_thp_disable = 42
+    assert ctypes.CDLL(None).prctl(get_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0))) == 1

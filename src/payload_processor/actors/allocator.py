@@ -6,6 +6,7 @@ import mmap
 import trio
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_PR_SET_THP_DISABLE = 41
 # Left alone, glibc raises this to the size of each large block that is freed, up to 32 MiB. Later bodies
 # then grow in the heap, by copying, and leave holes that stay resident. Ordinary requests are below it.
 OWN_MAPPING_BYTES = 512 << 10
@@ -27,6 +28,8 @@ async def give_memory_back() -> None:
     _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
     # A thread with a heap of its own could not use the holes in the main one.
     _libc.mallopt(_M_ARENA_MAX, 1)
+    # Where Linux gives them unasked, touching one byte of a buffer would make 2 MiB of it resident.
+    _libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     while True:
         await trio.sleep(_TRIM_SECONDS)
         trim()
