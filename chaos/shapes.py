@@ -128,3 +128,33 @@ def shaped(shape, client, size, model):
     history, tools = SHAPES[shape](client, size)
     body = {"model": model, "input" if client is RESPONSES else "messages": history, "tools": tools}
     return json.dumps(body, separators=(",", ":"), ensure_ascii="escaped" in shape).encode()
+
+
+def _branch(length):
+    return {"properties": {f"p{noise(8)}": {"description": f"é{noise(length)}"}}}
+
+
+def _keyed(count, length):
+    return [{"properties": {noise(length): {} for _ in range(count)}}]
+
+
+def _each_a_tool(length):
+    return lambda n: [[_branch(length)] for _ in range(n // (length + 100))]
+
+
+# Each gives, for a size in bytes, the branches of each tool's `anyOf`. Translation sends them twice.
+BRANCHES = {
+    "branches": lambda n: [[_branch(900) for _ in range(n // 950)]],
+    "one branch": lambda n: [[_branch(n)]],
+    "short keys": lambda n: [_keyed(n // 66, 60)],
+    "long keys": lambda n: [_keyed(n // 100_000, 100_000)],
+    **{f"tools of {length} bytes": _each_a_tool(length) for length in (1000, 3000, 4100, 30_000)},
+}
+
+
+def branched(shape, size, model):
+    """A Messages request, with the spaces and escapes that Python writes by default."""
+    _random.seed(shape)
+    schemas = ({"anyOf": branches} for branches in BRANCHES[shape](size))
+    tools = [{"name": f"f{number}", "input_schema": schema} for number, schema in enumerate(schemas)]
+    return json.dumps({"model": model, "messages": [_user("Go.")], "tools": tools}).encode()

@@ -66,6 +66,8 @@ _RARE = {
 }
 # The length of noise in a name, which leaves it one that providers take.
 _NOISY = 56
+# Packed; just too short to be left in the body; just long enough for that; just too short to be walked.
+_MIDDLING_BYTES = (400, 1950, 2100, 30_000)
 _NAMES = ("name", "id", "call_id", "tool_call_id", "tool_use_id")
 
 
@@ -92,13 +94,13 @@ def _renamed(value, word):
     return [_renamed(each, word) for each in value] if isinstance(value, list) else value
 
 
-def _many(template, size):
+def _many(template, size, noisy=_NOISY):
     """As many copies as translation takes or as fit, each with its own word for `@` and its noise for `%`."""
-    each = len(template) + 2 * template.count("@") + (_NOISY - 1) * template.count("%") + 1
+    each = len(template) + 2 * template.count("@") + (noisy - 1) * template.count("%") + 1
     count = min((MAX_VALUES - 200) // (template.count(",") + 1), size // each)
     letters = _noise(size).replace("+", "-").replace("/", "_")
     return ",".join(
-        template.replace("@", word).replace("%", letters[number * _NOISY : (number + 1) * _NOISY])
+        template.replace("@", word).replace("%", letters[number * noisy : (number + 1) * noisy])
         for number, word in enumerate(itertools.islice(_words(), count))
     )
 
@@ -126,6 +128,25 @@ def _swollen(value, size):
             yield name, lambda items=items: f"[{_many(items, size)}]"
 
 
+def _middling(items, size):
+    """For each string of a list: copies of the list, in which it is long, but too short to be walked."""
+    paths = {
+        holder[key]: path
+        for holder, key, path in _places(items)
+        if isinstance(holder[key], str) and key not in ("type", "role")
+    }
+    for (text, path), length in itertools.product(paths.items(), _MIDDLING_BYTES):
+        yield f"of {length} at {path}", functools.partial(_lengthened, items, text, length, size)
+
+
+def _lengthened(items, text, length, size):
+    copy = json.loads(_json(items))
+    for holder, key, _ in _places(copy):
+        if holder[key] == text or key in _NAMES:
+            holder[key] += "%" if holder[key] == text else "@"
+    return f"[{_many(_json(copy)[1:-1], size, length)}]"
+
+
 def _places(value, path=""):
     keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
     for key in list(keys):
@@ -146,6 +167,7 @@ def swellings(client, size):
         for holder, key, path in _places(root):
             value, holder[key] = holder[key], _HOLE
             around, holder[key] = _json(root[sample]).split(_json(_HOLE)), value
-            for name, make in _swollen(value, size):
+            outermost = holder is body and isinstance(value, list)
+            for name, make in (*_swollen(value, size), *(_middling(value, size) if outermost else ())):
                 found[f"{path} {name}"] = functools.partial(_body, around, make)
     return found

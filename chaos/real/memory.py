@@ -19,20 +19,21 @@ _TOKEN_SECONDS = 0.005
 _LONGEST_STALL_SECONDS = 1.0
 
 
+def upload(file):
+    """A form's body, its headers and its path."""
+    field = b'--cut\r\ncontent-disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    form = field % (b"model", MEDIA_MODEL.encode()) + field % (b"file", file) + b"--cut--\r\n"
+    return form, {"content-type": "multipart/form-data; boundary=cut"}, "/v1/audio/transcriptions"
+
+
 def large_requests(size=BODY_BYTES):
     """By name: a body of `size` bytes before any compression, its headers and its path."""
     body = random_body(size)
-    field = b'--cut\r\ncontent-disposition: form-data; name="%b"\r\n\r\n%b\r\n'
-    form = field % (b"model", MEDIA_MODEL.encode()) + field % (b"file", body) + b"--cut--\r\n"
     history = shaped("turns", MESSAGES, min(size, HISTORY_BYTES), traffic.MODEL)
     return {
         "edited": (body, {}, traffic.CHAT_PATH),
         "compressed": (gzip.compress(body, 1), {"content-encoding": "gzip"}, traffic.CHAT_PATH),
-        "multipart": (
-            form,
-            {"content-type": "multipart/form-data; boundary=cut"},
-            "/v1/audio/transcriptions",
-        ),
+        "multipart": upload(body),
         "translated": (body, {}, traffic.MESSAGES_PATH),
         "translated history": (history, {}, traffic.MESSAGES_PATH),
     }

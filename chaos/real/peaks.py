@@ -2,6 +2,8 @@
 
 import gzip
 import itertools
+import random
+import re
 from collections import deque
 from functools import partial
 from typing import NamedTuple
@@ -10,13 +12,14 @@ import attrs
 import brotli
 import zstandard
 
-from chaos.real.memory import BODY_BYTES, HISTORY_BYTES, large_requests
+from chaos.real.memory import BODY_BYTES, HISTORY_BYTES, large_requests, upload
 from chaos.real.rig import ALONE, BOTH, BUFFERED, MIXED_MODEL, PROVIDER_FORMATS, open_rig
 from chaos.real.verdict import require
-from chaos.shapes import CHAT, MESSAGES, SHAPES, shaped
+from chaos.shapes import BRANCHES, CHAT, MESSAGES, RESPONSES, SHAPES, branched, shaped
 from chaos.swellings import swellings
 from fuzz.samples import CLIENTS, PATHS
 from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain
+from payload_processor.formats.names import ApiFormat
 
 MOST_TIMES_BODY, _NEAR_THE_LIMIT = 2.5, 2.2
 # The sizes from which the ratio is promised: for a conversation, and for a request of any shape at all.
@@ -28,10 +31,10 @@ _ODD_SAMPLE = 50
 _CELLS = [(client, provider) for provider in PROVIDER_FORMATS for client in CLIENTS if client is not provider]
 # It reads a field of the translated body, and sets another.
 _READ_LATER = chain([*AFTER_AUTH_PLUGINS, {"type": "stream-usage-enforcer", "name": "again"}])
-# With brotli's usual window of 4 MiB, and the largest that zstd may have.
+# With the largest windows that they may have.
 _COMPRESSORS = {
     "gzip": partial(gzip.compress, compresslevel=1),
-    "br": partial(brotli.compress, quality=2),
+    "br": partial(brotli.compress, quality=2, lgwin=24),
     "zstd": zstandard.ZstdCompressor(
         compression_params=zstandard.ZstdCompressionParameters(compression_level=3, window_log=23)
     ).compress,
@@ -46,6 +49,8 @@ class _Case(NamedTuple):
     make: object
     least_bytes: int = 0
     encoding: str = ""
+    # Headers and a path, if it is not in the client's API.
+    target: object = None
 
 
 def _shapes(names, cells):
@@ -69,6 +74,26 @@ def _variants():
     yield _Case("signed calls", CHAT, CHAT, lambda _: calls)
 
 
+def _compressed():
+    """Just past the sizes at which a window that grew would double."""
+    for encoding, millions in itertools.product(("br", "zstd"), (4.3, 8.5, 16)):
+        size, name = int(millions * 1e6), f"{millions} MB in {encoding}"
+        image = partial(shaped, "image", MESSAGES, size)
+        yield _Case(f"an image of {name}", MESSAGES, CHAT, image, encoding=encoding)
+        form, *target = upload(random.Random(size).randbytes(size))
+        yield _Case(f"a form of {name}", CHAT, CHAT, lambda _, form=form: form, 0, encoding, target)
+
+
+def _doubled():
+    """What translation sends twice, or both sends and keeps for the reply."""
+    for shape, provider in zip(BRANCHES, itertools.cycle((CHAT, RESPONSES, ApiFormat.CONVERSE))):
+        yield _Case(f"anyOf with {shape}", MESSAGES, provider, partial(branched, shape, _LEAST_ODD_BYTES))
+    for client, provider in ((MESSAGES, CHAT), (RESPONSES, MESSAGES)):
+        for name, make in swellings(client, _LEAST_ODD_BYTES).items():
+            if re.fullmatch(r"/rare/tools of \d+ at /0/name", name):
+                yield _Case(name, client, provider, make)
+
+
 def _odd():
     for client in CLIENTS:
         providers = itertools.cycle(provider for each, provider in _CELLS if each is client)
@@ -88,13 +113,14 @@ async def _added_bytes(rig, resting, *request):
 
 async def _ratio(rig, resting, case):
     body, sent = case.make(case.provider), rig.provider.keys_seen.total()
+    headers, path = case.target or ({}, PATHS[case.client])
     encoded = (
-        (_COMPRESSORS[case.encoding](body), {"content-encoding": case.encoding})
+        (_COMPRESSORS[case.encoding](body), headers | {"content-encoding": case.encoding})
         if case.encoding
-        else (body, {})
+        else (body, headers)
     )
     with rig.doing(case.name):
-        reply, (added,) = await _added_bytes(rig, [resting], *encoded, PATHS[case.client])
+        reply, (added,) = await _added_bytes(rig, [resting], *encoded, path)
         # The provider answers only in Chat, so the reply may be an error. `check_unharmed` sent it one too.
         arrived = rig.provider.keys_seen.total() > sent + 1
         require(arrived or (case.least_bytes and reply.status in (400, 404, 413)), reply)
@@ -110,7 +136,7 @@ async def _ratios(engine, stages, cases, *, reuse=False):
     while cases:
         async with open_rig(engine, stages) as rig:
             warming = partial(shaped, "turns", cases[0].client, _WARMING_BYTES)
-            await _ratio(rig, 0, cases[0]._replace(make=warming))
+            await _ratio(rig, 0, cases[0]._replace(make=warming, target=None))
             resting, new = rig.pod.rss_mib(), True
             while cases and (new or reuse):
                 ratio = await _ratio(rig, resting, cases[0])
@@ -162,6 +188,8 @@ async def peak(engine):
         plain=await _plain_ratios(engine, BOTH),
         conversations=await _ratios(engine, ALONE, _shapes(SHAPES, _CELLS)),
         variants=await _ratios(engine, [attrs.evolve(ALONE[0], config=_READ_LATER)], _variants()),
+        compressed=await _ratios(engine, ALONE, _compressed()),
+        doubled=await _ratios(engine, ALONE, _doubled()),
         odd=await _ratios(engine, ALONE, itertools.islice(_odd(), 0, None, _ODD_SAMPLE)),
     )
 

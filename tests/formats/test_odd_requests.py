@@ -6,10 +6,12 @@ import json
 
 import pytest
 
+from chaos.shapes import BRANCHES, branched
 from chaos.swellings import swellings
 from fuzz.targets.requests import outcome
 from payload_processor.formats.errors import Refusal
 from payload_processor.formats.json_object import JsonError, JsonObject
+from payload_processor.formats.neutral.client_tools import MAX_RENAMED_TOOLS
 from payload_processor.formats.neutral.pacing import long_translation
 from payload_processor.formats.neutral.pieces import LONG_BYTES
 from payload_processor.formats.neutral.trees import MAX_LONG_DEPTH
@@ -47,12 +49,44 @@ def test_each_odd_request_gives_the_same_when_it_is_walked(client, provider):
         (RESPONSES, "/full/tools/0/name wide", CHAT),
         (MESSAGES, "/full/messages/1/content/0/signature wide", RESPONSES),
         (MESSAGES, "/full/tools/0/input_schema/anyOf/0/properties wide keys", CHAT),
+        (MESSAGES, "/rare/tools of 2100 at /0/name", CHAT),
+        (RESPONSES, "/rare/tools of 1950 at /0/name", MESSAGES),
     ],
 )
 def test_an_odd_request_takes_little_memory(client, name, provider):
     body = swellings(client, SIZE)[name]("m")
     _, peak, _ = measured(lambda: t.translate_members(client, provider, JsonObject(body).members()))
     assert peak < 1.4 * SIZE
+
+
+@pytest.mark.parametrize("shape", BRANCHES)
+def test_branches_that_are_sent_twice_are_not_held_twice(shape):
+    body = JsonObject(branched(shape, 3 * SIZE, "m"))
+    sent, peak, _ = measured(lambda: t.translate_members(MESSAGES, CHAT, body.members()))
+    assert peak < 1.35 * 3 * SIZE
+    whole = t.translate_members(MESSAGES, CHAT, body.members())
+    assert json.loads(b"".join(sent.body)) == json.loads(b"".join(whole.body))
+
+
+def test_only_so_many_tools_are_renamed():
+    tools = [{"name": "plain"}, *({"name": f"a.{number}"} for number in range(MAX_RENAMED_TOOLS))]
+    assert len(t.translate(MESSAGES, CHAT, {"messages": HI, "tools": tools}).plan.tools) == MAX_RENAMED_TOOLS
+    with pytest.raises(Refusal, match="more than 10000 tools need another name") as refused:
+        t.translate(MESSAGES, CHAT, {"messages": HI, "tools": [*tools, {"name": "one.more"}]})
+    assert refused.value.code == 413
+
+
+def test_a_description_quotes_only_the_start_of_a_namespace_and_the_reply_gets_all_of_it():
+    group = {
+        "type": "namespace",
+        "name": "n" * 200,
+        "description": "a",
+        "tools": [{"type": "function", "name": "f"}],
+    }
+    sent = t.translate(RESPONSES, MESSAGES, {"input": "hi", "tools": [group]})
+    (tool,) = sent.body["tools"]
+    assert tool["description"] == f"The {'n' * 128} tools: a"
+    assert sent.plan.tools[tool["name"]].namespace == "n" * 200
 
 
 def output_schema(text):

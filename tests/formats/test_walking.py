@@ -1,5 +1,6 @@
 """What stands in for lists, dicts and strings in a long translation behaves as they do."""
 
+import bisect
 import json
 import random
 
@@ -12,9 +13,9 @@ from fuzz.targets.requests import as_if_long
 from payload_processor.formats.neutral.cutting import head, partition, rpartition, tail
 from payload_processor.formats.neutral.index import Index
 from payload_processor.formats.neutral.ordering import distinct, in_order
-from payload_processor.formats.neutral.pacing import Pace
+from payload_processor.formats.neutral.pacing import Pace, long_translation
 from payload_processor.formats.neutral.packing import collect
-from payload_processor.formats.neutral.pieces import encode_pieces
+from payload_processor.formats.neutral.pieces import KEPT_BYTES, encode_pieces
 from payload_processor.formats.neutral.storage import Stored, copied_bytes, joined, readable
 from payload_processor.formats.neutral.strings import LongString, is_blank, with_paragraph
 from payload_processor.formats.neutral.trees import as_text, tree
@@ -35,24 +36,48 @@ def long_string(text, ascii_only=False):
 
 
 @quickly
-@given(VALUES, st.sampled_from([None, 1]))
-def test_a_walked_value_is_written_as_it_was_read(value, indent):
-    with as_if_long(0):
+@given(VALUES, st.sampled_from([None, 1]), st.sampled_from([0, 8, 24]))
+def test_a_walked_value_is_written_as_it_was_read(value, indent, long):
+    with as_if_long(long):
         written = joined(encode_pieces(tree(json.dumps(value, indent=indent).encode())))
     assert written.decode() == json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 @pytest.mark.parametrize("spelling", [{}, {"separators": (", ", ": ")}, {"ensure_ascii": True}])
-def test_a_long_value_is_quoted_compactly_and_without_a_copy_if_it_came_so(spelling):
+def test_a_long_value_is_quoted_compactly_and_without_a_copy(spelling):
     value, compact = (
         {"a": ['é😀 "\\'] * 5000, "b": "é" * 40_000},
         {"separators": (",", ":"), "ensure_ascii": False},
     )
-    with as_if_long(0):
+    with long_translation(lambda: None):
         once = as_text(tree(json.dumps(value, **compact | spelling).encode()))
         twice = as_text([once])
-    assert spelling or copied_bytes(twice.pieces) < 100
+    assert copied_bytes(twice.pieces) < (2 * KEPT_BYTES if spelling else 100)
     assert str(once) == json.dumps(value, **compact) == json.loads(str(twice))[0]
+
+
+@quickly
+@given(st.lists(st.tuples(KEYS, VALUES), max_size=8), st.sampled_from([0, 16, 40]))
+def test_a_respelt_object_has_the_last_value_of_a_repeated_key_where_the_first_was(pairs, long):
+    text = "[ {" + ", ".join(f"{json.dumps(key)} : {json.dumps(value)}" for key, value in pairs) + "}]"
+    with as_if_long(long):
+        written = encode_pieces(tree(text.encode()))
+    assert joined(written).decode() == json.dumps([dict(pairs)], separators=(",", ":"), ensure_ascii=False)
+
+
+def test_what_is_respelt_can_be_sent_from_a_deeper_stack_however_deep_it_is():
+    def pieces_at(depth):
+        try:
+            with long_translation(lambda: None):
+                return encode_pieces(tree(b"[%b%b%b]" % (b"[ " * depth, b"]" * depth, b",1" * 20_000)))
+        except RecursionError:
+            return None
+
+    def sent(pieces, frames):
+        return sent(pieces, frames - 1) if frames else joined(pieces)
+
+    deepest = bisect.bisect(range(1, 10_000), False, key=lambda depth: pieces_at(depth) is None)
+    assert deepest > 800 and sent(pieces_at(deepest), 30).count(b"[") == deepest + 1
 
 
 @quickly

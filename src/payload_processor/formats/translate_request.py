@@ -13,7 +13,7 @@ from payload_processor.formats.json_object import JsonObject
 from payload_processor.formats.messages import read_request as messages_client
 from payload_processor.formats.messages import write_request as messages
 from payload_processor.formats.names import ApiFormat
-from payload_processor.formats.neutral.client_tools import client_tools
+from payload_processor.formats.neutral.client_tools import rename_tools
 from payload_processor.formats.neutral.fields import Members
 from payload_processor.formats.neutral.output_limits import most_output_tokens
 from payload_processor.formats.neutral.pacing import current_pace
@@ -75,7 +75,7 @@ def translate_request(
     try:
         request = REQUEST_READERS[client](members)
         request.settings.cap(Setting.MAX_TOKENS, most_output_tokens(request.model))
-        tools = client_tools(request.tools)
+        tools = rename_tools(request.tools)
         if not request.tools:
             if request.tool_choice and request.tool_choice.mode == "required":
                 request.dropped.add("tool_choice")

@@ -4,11 +4,15 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.neutral.conversation import provider_tool_name
 from payload_processor.formats.neutral.index import Numbers, new_index
-from payload_processor.formats.neutral.packing import Items, gathered, gathering
+from payload_processor.formats.neutral.packing import Items, editing, gathered, gathering
 from payload_processor.formats.neutral.request import Tool, invalid
 from payload_processor.formats.neutral.strings import String, copied
+
+# Each is held under two names. Providers take hundreds of tools.
+MAX_RENAMED_TOOLS = 10_000
 
 
 class ClientTool(Struct, frozen=True, array_like=True):
@@ -38,18 +42,22 @@ class _ClientTools(Mapping[str, ClientTool]):
         return ClientTool(str(tool.name), str(tool.namespace), tool.freeform)
 
 
-def client_tools(tools: Items[Tool]) -> Mapping[str, ClientTool]:
-    """By the provider's name for each. Raises Refusal if two tools have one name."""
+def rename_tools(tools: Items[Tool]) -> Mapping[str, ClientTool]:
+    """Gives each tool the provider's name. Returns, by it, what those that differ were. Raises Refusal."""
     # Counting from 1. A tool that the provider knows as the client does has 0.
     numbers, differing, count = new_index(), gathering(ClientTool), 0
-    for tool in tools:
+    for tool in editing(tools):
         name = provider_tool_name(tool.name, tool.namespace)
         if name in numbers:
             raise invalid(tool.field, "has the name of an earlier tool")
         if name != tool.name or tool.namespace or tool.freeform:
+            if count == MAX_RENAMED_TOOLS:
+                message = f"more than {count} tools need another name or kind, too many to translate"
+                raise Refusal(Code.PayloadTooLarge, message)
             # The reader has copied the namespace.
             differing.append(ClientTool(copied(tool.name), tool.namespace, tool.freeform))
             numbers[name] = count = count + 1
         else:
             numbers[name] = 0
+        tool.name, tool.namespace = name, ""
     return _ClientTools(numbers, gathered(differing)) if count else {}

@@ -124,8 +124,6 @@ def arrange(request: Request, call_ids: re.Pattern[str], signers: Collection[Sig
     request.turns, answers = _without_answers(request, signers)
     if answers.answered:
         request.turns = _merged(_with_answers(request.turns, answers.by_call(), call_ids))
-    for tool in editing(request.tools):
-        tool.name = provider_tool_name(tool.name, tool.namespace)
     if (choice := request.tool_choice) and choice.name:
         choice.name = provider_tool_name(choice.name, choice.namespace)
 

@@ -25,6 +25,8 @@ MAX_VALUES = 100_000
 MAX_COPIED_BYTES = 8 << 20
 # Roles, types and ids: MAX_VALUES bounds them.
 _UNCOUNTED_BYTES = 32
+# A long translation copies a schema of up to this size. Pointing at one and its parts takes over 1 KB.
+_COPIED_SCHEMA_BYTES = 4 << 10
 
 _SCALARS: dict[type, tuple[msgspec.json.Decoder[Any], str]] = {
     int: (msgspec.json.Decoder(int | None), "an integer"),
@@ -201,7 +203,8 @@ class Fields:
         if raw is None:
             return b"{}"
         _decode(members_of, raw, self.field(name), "a JSON object")
-        return bytes(raw) if len(raw) <= LONG_BYTES else Encoded([memoryview(raw)])
+        most = _COPIED_SCHEMA_BYTES if current_pace() else LONG_BYTES
+        return bytes(raw) if len(raw) <= most else Encoded([memoryview(raw)])
 
     def tree(self, name: str) -> Object:
         raw = self.raw(name)

@@ -46,9 +46,18 @@ def spend(work: int) -> None:
 
 
 @contextlib.contextmanager
-def long_translation(pause: Pause) -> Iterator[None]:
-    token = _PACE.set(Pace(pause))
+def _paced(pace: Pace | None) -> Iterator[None]:
+    token = _PACE.set(pace)
     try:
         yield
     finally:
         _PACE.reset(token)
+
+
+def long_translation(pause: Pause) -> contextlib.AbstractContextManager[None]:
+    return _paced(Pace(pause))
+
+
+def in_one_go() -> contextlib.AbstractContextManager[None]:
+    """Works on a small part of a long request as on a short request."""
+    return _paced(None)

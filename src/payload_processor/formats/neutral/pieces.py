@@ -1,6 +1,5 @@
 """JSON written in pieces: long values stay where they are, and a long array is written as it is made."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -110,14 +109,6 @@ def between_quotes(text: memoryview) -> Iterator[tuple[list[bytes], slice]]:
         spend(4 * len(part))
         yield runs, slice(int(in_string), None, 2)
         in_string ^= len(runs) % 2 == 0
-
-
-def is_compact(text: memoryview) -> bool:
-    """Whether valid JSON is spelt as we would write it: without spaces or needless escapes."""
-    for runs, outside in between_quotes(text):
-        if re.search(rb"\s", b"".join(runs[outside])) or re.search(rb"\\[u/]", b"".join(runs)):
-            return False
-    return True
 
 
 def encoded(value: object) -> Iterator[Piece]:

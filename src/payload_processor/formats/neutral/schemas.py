@@ -1,7 +1,7 @@
 """Fits JSON Schemas to the subsets that providers enforce."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from payload_processor.formats.neutral.index import index_of
 from payload_processor.formats.neutral.ordering import distinct
-from payload_processor.formats.neutral.pacing import OBJECT_WORK, spend
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, in_one_go, spend
 from payload_processor.formats.neutral.packing import collect
 from payload_processor.formats.neutral.pieces import (
     LONG_BYTES,
@@ -19,7 +19,7 @@ from payload_processor.formats.neutral.pieces import (
     object_pieces,
 )
 from payload_processor.formats.neutral.request import OutputFormat, Request, Text, Tool, invalid
-from payload_processor.formats.neutral.storage import restored
+from payload_processor.formats.neutral.storage import Piece, joined, restored
 from payload_processor.formats.neutral.strings import String, is_string, join
 from payload_processor.formats.neutral.trees import (
     as_text,
@@ -28,6 +28,7 @@ from payload_processor.formats.neutral.trees import (
     object_tree,
     one_or_many,
     take_members,
+    tree,
 )
 from payload_processor.formats.neutral.walking import LongObject, Object, members_of
 
@@ -116,8 +117,12 @@ def _paragraphs(*values: object) -> String:
 def _describe(schema: Object, keywords: Iterator[tuple[str, Any]]) -> None:
     """Tells the model of constraints that the provider will not enforce."""
     if first := next(keywords, None):
-        note = as_text(Streamed(object_pieces(itertools.chain([first], keywords))))
-        schema["description"] = _paragraphs(schema.get("description"), note)
+        _add_note(schema, object_pieces(itertools.chain([first], keywords)))
+
+
+def _add_note(schema: Object, note: Iterable[Piece]) -> None:
+    text = as_text(Streamed(note))
+    schema["description"] = _paragraphs(schema.get("description"), text)
 
 
 def _text(tool: Tool) -> Raw | bytes:
@@ -148,15 +153,29 @@ def parameters_of(tool: Tool, request: Request, *, may_combine: bool = False) ->
             }
         return with_defaults(members, type="object")
     schema = _tree(tool)
-    combined = {keyword: schema.pop(keyword) for keyword in _COMBINATORS if keyword in schema}
+    request.dropped.add(f"{tool.field}.{next(filter(schema.__contains__, _COMBINATORS))}")
+    # The branches' properties are sent twice, and must not be held twice.
+    if isinstance(schema, LongObject):
+        _flatten(schema, schema.picked(_COMBINATORS))
+    elif isinstance(tool.schema, Encoded) and current_pace():
+        _flatten(schema, LongObject(restored(tool.schema.pieces[0]), tree).picked(_COMBINATORS))
+    else:
+        # Written in one piece, in which deflating finds the repeat.
+        with in_one_go():
+            _flatten(schema, object_pieces((name, schema[name]) for name in _COMBINATORS if name in schema))
+            schema["properties"] = Raw(joined(schema["properties"].json()))
+    return schema
+
+
+def _flatten(schema: Object, combinators: Iterable[Piece]) -> None:
+    """Moves the root's combinators into its description, and their properties among its own."""
+    _add_note(schema, combinators)
+    combined = [schema.pop(keyword) for keyword in _COMBINATORS if keyword in schema]
     properties = distinct(
         collect(_Property, _properties(combined, schema)), _Property, lambda each: each.name
     )
-    _describe(schema, iter(combined.items()))
-    request.dropped.add(f"{tool.field}.{next(iter(combined))}")
     schema["type"] = "object"
     schema["properties"] = Streamed(object_pieces((each.name, each.schema()) for each in properties))
-    return schema
 
 
 class _Property(Struct, array_like=True):
@@ -168,8 +187,8 @@ class _Property(Struct, array_like=True):
         return Encoded([self.value]) if isinstance(self.value, bytes) else self.value
 
 
-def _properties(combined: Object, root: Object) -> Iterator[_Property]:
-    for branches in (*filter(is_array, combined.values()), (root,)):
+def _properties(combined: list[object], root: Object) -> Iterator[_Property]:
+    for branches in (*filter(is_array, combined), (root,)):
         for branch in filter(is_object, branches):
             if is_object(named := branch.get("properties")):
                 for name, value in named.items():

@@ -39,6 +39,10 @@ class LongString:
         """The text, a little at a time: one emoji makes a `str` take four bytes for every character."""
         if self.on_copy:
             self.on_copy(sum(map(len, self.pieces)))
+        yield from (_decode(f'"{text}"') for text in self.escaped_texts(errors))
+
+    def escaped_texts(self, errors: str = "strict") -> Iterator[str]:
+        """Cut where no escape is."""
         rest = ""
         for text in decoded(self.pieces, errors):
             text = rest + text
@@ -46,8 +50,8 @@ class LongString:
             cut = _CUT_ESCAPE.search(text.replace("\\\\", "__"), max(len(text) - _LONGEST_ESCAPE, 0))
             end = cut.start() if cut else len(text)
             rest = text[end:]
-            yield _decode(f'"{text[:end]}"')
-        yield _decode(f'"{rest}"')
+            yield text[:end]
+        yield rest
 
     def json(self) -> Iterable[Piece]:
         return (b'"', *self.pieces, b'"')

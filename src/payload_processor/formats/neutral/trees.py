@@ -1,6 +1,7 @@
 """JSON as objects to inspect and change. A long translation decodes what is long only as it is used."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeGuard
@@ -8,25 +9,15 @@ from typing import Any, TypeGuard
 import msgspec
 from msgspec import Raw
 
-from payload_processor.formats.neutral.pacing import current_pace, spend
-from payload_processor.formats.neutral.pieces import (
-    LONG_BYTES,
-    Encoded,
-    buffered,
-    encoded,
-    is_compact,
-    quoted_pieces,
-)
+from payload_processor.formats.neutral.pacing import current_pace
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, buffered, encoded, quoted_pieces
+from payload_processor.formats.neutral.respelling import decoded_whole, is_compact, respelt
 from payload_processor.formats.neutral.storage import joined
-from payload_processor.formats.neutral.strings import LongString, String, copied, decoded
+from payload_processor.formats.neutral.strings import LongString, String, decoded
 from payload_processor.formats.neutral.walking import LongArray, LongObject, Object, Source, is_walked
 
 # Each level scans all that is inside it, so this bounds how often a byte is scanned.
 MAX_LONG_DEPTH = 64
-_DECODING_WORK = 16
-
-# Fractions stay as they were written; integers of any size are exact already.
-_whole = msgspec.json.Decoder(float_hook=Raw).decode
 
 
 def tree(raw: Source, depth: int = 0) -> Any:
@@ -37,8 +28,7 @@ def tree(raw: Source, depth: int = 0) -> Any:
             raw, functools.partial(tree, depth=depth + 1)
         )
     if len(raw) <= LONG_BYTES or not current_pace():
-        spend(_DECODING_WORK * len(raw))
-        return _whole(raw)
+        return decoded_whole(raw)
     if opening in b"[{":
         raise RecursionError
     text = memoryview(raw)
@@ -48,7 +38,10 @@ def tree(raw: Source, depth: int = 0) -> Any:
 def _long_string(text: memoryview) -> String:
     """A model may be shown its JSON, and reads letters better than their escapes."""
     string = LongString([text[1:-1]])
-    return string if is_compact(text) else copied(string)
+    if is_compact(text):
+        return string
+    cuts = itertools.accumulate((len(part.encode()) for part in string.escaped_texts()), initial=1)
+    return LongString([respelt(text, b'""', *span) for span in itertools.pairwise(cuts) if span[0] < span[1]])
 
 
 def object_tree(raw: Raw | bytes) -> Object:

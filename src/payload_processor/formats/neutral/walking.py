@@ -1,6 +1,7 @@
 """Long JSON arrays and objects, read a value at a time: decoded whole, they take 40 times their size."""
 
 import copy
+import itertools
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -11,14 +12,9 @@ from msgspec import DecodeError, Raw
 
 from payload_processor.formats.neutral.index import Index
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, Pace, current_pace, spend
-from payload_processor.formats.neutral.pieces import (
-    LONG_BYTES,
-    Streamed,
-    array_pieces,
-    is_compact,
-    object_pieces,
-)
-from payload_processor.formats.neutral.storage import Piece
+from payload_processor.formats.neutral.pieces import LONG_BYTES, encoded, object_pieces
+from payload_processor.formats.neutral.respelling import Entry, is_compact, respelt, respelt_entries
+from payload_processor.formats.neutral.storage import Bytes, Piece
 
 # A key has to be decoded, which can take four times its size.
 MAX_KEY_BYTES = 128 << 10
@@ -27,7 +23,7 @@ _WALKED_BYTES = LONG_BYTES
 _VALUE_WORK = OBJECT_WORK // 4
 _GONE = bytes(4)
 
-Source: TypeAlias = Raw | bytes | memoryview
+Source: TypeAlias = Raw | Bytes
 # Offsets of a member: the end of the one before, its key, its value, its end.
 Span: TypeAlias = tuple[int, int, int, int]
 
@@ -86,17 +82,27 @@ class LongArray:
     def __bool__(self) -> bool:
         return self._text[self._start] != ord("]")
 
-    def __iter__(self) -> Iterator[Any]:
-        text, start = self._text, self._start
+    def _spans(self) -> Iterator[tuple[int, int, int]]:
+        text, start, before = self._text, self._start, 0
         while text[start] != ord("]"):
             end = _end_of_value(text, start)
-            yield self._read(text[start:end])
+            yield before, start, end
             if not (comma := _COMMA.match(text, end)):
                 return
-            start = comma.end()
+            before, start = end, comma.end()
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._read(self._text[start:end]) for _, start, end in self._spans())
 
     def json(self) -> Iterable[Piece]:
-        return (self._text,) if is_compact(self._text) else _respelt(self).json()
+        return (self._text,) if self._read is Raw or is_compact(self._text) else self.respelt()
+
+    def respelt(self) -> Iterator[Piece]:
+        return respelt_entries(self._text, b"[]", map(self._entry, self._spans()))
+
+    def _entry(self, span: tuple[int, int, int]) -> Entry:
+        item = self._text[span[1] : span[2]]
+        return _respelt(self._read(item)) if is_walked(item) else span
 
 
 class LongObject(MutableMapping[str, Any]):
@@ -168,9 +174,11 @@ class LongObject(MutableMapping[str, Any]):
     def _value(self, number: int, span: Span) -> Any:
         if number in self._replaced:
             return self._replaced[number]
-        if number < len(self._lasts):
-            _, span = self._member(self._lasts[number])
-        return self._read(self._text[span[2] : span[3]])
+        _, _, start, end = self._last(number, span)
+        return self._read(self._text[start:end])
+
+    def _last(self, number: int, span: Span) -> Span:
+        return self._member(self._lasts[number])[1] if number < len(self._lasts) else span
 
     def __len__(self) -> int:
         return len(self._ends) - 1 - self._hashes.count(_GONE) + len(self._added)
@@ -236,14 +244,30 @@ class LongObject(MutableMapping[str, Any]):
     def json(self) -> Iterable[Piece]:
         if self._replaced or self._added or _GONE in self._hashes:
             return object_pieces(self.items())
-        return (self._text,) if self._read is Raw or is_compact(self._text) else _respelt(self).json()
+        return (self._text,) if self._read is Raw or is_compact(self._text) else self.respelt()
+
+    def respelt(self) -> Iterator[Piece]:
+        """Of one that has not changed."""
+        return respelt_entries(self._text, b"{}", (self._entry(each, _respelt) for each in self._numbers()))
+
+    def picked(self, names: Iterable[str]) -> Iterator[Piece]:
+        """An object of those of these members that the text has."""
+        numbers = (number for number, _ in filter(None, map(self._find, names)))
+        return respelt_entries(self._text, b"{}", (self._entry(each, encoded) for each in numbers))
+
+    def _entry(self, number: int, write: Callable[[object], Iterator[Piece]]) -> Entry:
+        before, start, value, end = self._last(number, self._member(number)[1])
+        if not is_walked(self._text[start:end]):
+            return before, start, end
+        key = FIRST_KEY.match(self._text, start)
+        assert key
+        name = (b'"', respelt(self._text, b'""', start + 1, key.end(1) - 1), b'":')
+        return itertools.chain(name, write(self._read(self._text[value:end])))
 
 
-def _respelt(value: Any) -> Any:
-    """To be written value by value, without asking again at each level whether it is compact."""
-    if isinstance(value, LongObject):
-        return Streamed(object_pieces((name, _respelt(each)) for name, each in value.items()))
-    return Streamed(array_pieces(map(_respelt, value))) if isinstance(value, LongArray) else value
+def _respelt(value: object) -> Iterator[Piece]:
+    """Without asking again at each level whether it is compact."""
+    return value.respelt() if isinstance(value, LongArray | LongObject) else encoded(value)
 
 
 def _hash(name: object) -> bytes:

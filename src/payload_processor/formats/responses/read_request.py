@@ -14,7 +14,7 @@ from payload_processor.formats.neutral.index import index_of
 from payload_processor.formats.neutral.ordering import distinct
 from payload_processor.formats.neutral.pacing import current_pace
 from payload_processor.formats.neutral.packing import Items, Packer, collect, draining, gathered, gathering
-from payload_processor.formats.neutral.pieces import LONG_BYTES
+from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES
 from payload_processor.formats.neutral.request import (
     Media,
     Part,
@@ -47,6 +47,8 @@ _ECHOED = (
 _MAX_ECHO_BYTES = 4 * LONG_BYTES
 # No provider takes a longer name as it is.
 _USUAL_NAMESPACE_CHARS = 64
+# The reply needs the whole name kept, and a description must not be a second copy of it.
+_DESCRIBED_NAMESPACE_CHARS = 128
 _key = attrgetter("name", "namespace")
 
 
@@ -113,7 +115,9 @@ def _tool(entry: Fields, kind: String) -> Tool:
 def _namespace(group: Fields) -> Iterator[Tool]:
     name_bytes = len(group.peek("name") or b"")
     name, about = group.required("name"), group.text("description")
-    if long := len(head(name)) > _USUAL_NAMESPACE_CHARS and current_pace():
+    title = head(name)[:_DESCRIBED_NAMESPACE_CHARS]
+    long = len(title) > _USUAL_NAMESPACE_CHARS and current_pace()
+    if long and name_bytes > KEPT_BYTES:
         name = shared(name)
     for number, entry in enumerate(group.each("tools")):
         tool = _tool(entry, entry.text("type"))
@@ -123,7 +127,7 @@ def _namespace(group: Fields) -> Iterator[Tool]:
             group.count_copy(name_bytes)
         elif about and not number:
             # Said once: a long description on each of many tools would multiply the request.
-            tool.description = with_paragraph(tool.description, join("", ["The ", name, " tools: ", about]))
+            tool.description = with_paragraph(tool.description, join("", [f"The {title} tools: ", about]))
         yield tool
 
 
