@@ -40,6 +40,7 @@ class Hosts:
         self._objects = {
             type: Dependents() for type in (api.PROVIDERS, api.SERVICE_ENTRIES, api.DESTINATION_RULES)
         }
+        self._tls_providers = Dependents()
         # Soonest first.
         self._tls_until: collections.OrderedDict[str, float] = collections.OrderedDict()
 
@@ -63,6 +64,7 @@ class Hosts:
         touched = [*left, *joined, Key("", secured)] if secured else left + joined
         before = {host: self[host.name] for host in touched}
         self._objects[type].move(key, left, joined)
+        self._tls_providers.move(key, left if _uses_tls(old) else (), joined if _uses_tls(new) else ())
         self._count(new, 1)
         self._count(old, -1)
         while self._tls_until and next(iter(self._tls_until.values())) < now:
@@ -71,9 +73,16 @@ class Hosts:
             if (was.tls or host.name == secured) and not self[host.name].tls:
                 self._tls_until[host.name] = now + GRACE_SECONDS
                 self._tls_until.move_to_end(host.name)
-        changed = [host for host, was in before.items() if was != self[host.name]]
-        users = self._objects[api.PROVIDERS], self._objects[api.SERVICE_ENTRIES]
-        return [provider for host in changed for index in users for provider in index.of(host)]
+        return [provider for host, was in before.items() for provider in self._concerned(host, was, key)]
+
+    def _concerned(self, host: Key, was: Host, changed: Key) -> list[Key]:
+        now = self[host.name]
+        if now == was:
+            return []
+        if now._replace(plain_rules=was.plain_rules) == was:
+            # Each of a crowd of plaintext providers corrects its own rule, which is nothing to the others.
+            return [changed, *self._tls_providers.of(host)]
+        return self._objects[api.PROVIDERS].of(host) + self._objects[api.SERVICE_ENTRIES].of(host)
 
     def _count(self, observed: Observed | None, step: int) -> None:
         provider = observed.resource if observed else None
@@ -96,6 +105,12 @@ def host_of(type: api.ResourceType, observed: Observed | None) -> str:
     if type == api.SERVICE_ENTRIES:
         return next(iter(spec.get("hosts") or ()), "")
     return spec.get("host", "") if _tls_mode(spec) == "DISABLE" else ""
+
+
+def _uses_tls(observed: Observed | None) -> bool:
+    provider = observed.resource if observed else None
+    connection = provider.connection if isinstance(provider, Provider) else None
+    return isinstance(connection, Connection) and connection.tls
 
 
 def _tls_host_of(rule: Observed | None) -> str:
