@@ -4,6 +4,10 @@ import asyncio
 import gzip
 import itertools
 import time
+from functools import partial
+
+import brotli
+import zstandard
 
 from benchmarks import traffic
 from benchmarks.http1 import chunk
@@ -15,6 +19,14 @@ from chaos.shapes import MESSAGES, shaped
 BODY_BYTES = 20_000_000
 # Translation copies short strings, and takes no more than 8 MiB of them.
 HISTORY_BYTES = 8_000_000
+# With the largest windows that they may have.
+COMPRESSORS = {
+    "gzip": partial(gzip.compress, compresslevel=1),
+    "br": partial(brotli.compress, quality=2, lgwin=24),
+    "zstd": zstandard.ZstdCompressor(
+        compression_params=zstandard.ZstdCompressionParameters(compression_level=3, window_log=23)
+    ).compress,
+}
 _TOKEN_SECONDS = 0.005
 _LONGEST_STALL_SECONDS = 1.0
 
@@ -54,8 +66,17 @@ async def largest(engine):
 
 
 async def stall(engine):
-    """Timed: the longest gap in a stream of tokens while a large body crosses the same pods."""
+    """Timed: the longest gap in a stream of tokens while a large body crosses the same pod.
+
+    There is one stage, since tokens do not cross the first of two, and its work would not show.
+    """
     arrivals, stalls, requests = [], {}, large_requests()
+    for name in ("br", "zstd"):
+        requests[name] = (
+            COMPRESSORS[name](requests["edited"][0]),
+            {"content-encoding": name},
+            traffic.CHAT_PATH,
+        )
 
     async def tokens(connection, request):
         await connection.begin_stream()
@@ -64,7 +85,7 @@ async def stall(engine):
             await asyncio.sleep(_TOKEN_SECONDS)
         await connection.end_stream()
 
-    async with open_rig(engine) as rig, asyncio.TaskGroup() as tasks:
+    async with open_rig(engine, ALONE) as rig, asyncio.TaskGroup() as tasks:
         with rig.provider.script(tokens) as headers:
             body = traffic.request_body(200, stream=True)
             tasks.create_task(rig.post(body, headers, on_part=lambda _: arrivals.append(time.monotonic())))

@@ -1,5 +1,6 @@
 """What is read as it arrives: SSE, AWS's event stream, content codings, and the usage of a passing reply."""
 
+import itertools
 import re
 import struct
 import zlib
@@ -11,7 +12,7 @@ from fuzz import samples
 from fuzz.mutation import expanded
 from fuzz.target import Target, cut, exact_json, options_of, pick, recordings
 from payload_processor.demo.providers.codings import compressor, decompress
-from payload_processor.formats.compression import PIECE_BYTES, CorruptData, decoder_for, decompressed
+from payload_processor.formats.compression import PIECE_BYTES, CorruptData, decoder_for, decompressing
 from payload_processor.formats.eventstream import CorruptFrame, EventStreamParser
 from payload_processor.formats.sse import TOO_LARGE, SseParser
 from payload_processor.formats.usage_reader import HELD_BYTES, UsageReader
@@ -126,15 +127,10 @@ def _inflated(coding: str, pieces: list[bytes]) -> bytes | None:
 
 def _inflated_whole(coding: str, data: bytes) -> bytes | None:
     """As a request's body is, which for brotli takes another decoder."""
-    sizes: list[int] = []
-
-    def count(more: int) -> None:
-        sizes.append(more)
-        if sum(sizes) > _MOST_INFLATED:
-            raise CorruptData
-
+    output = bytearray()
     try:
-        return bytes(decompressed(data, coding, count))
+        sizes = itertools.accumulate(decompressing(data, coding, output))
+        return None if any(size > _MOST_INFLATED for size in sizes) else bytes(output)
     except CorruptData:
         return None
 

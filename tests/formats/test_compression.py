@@ -13,7 +13,7 @@ from payload_processor.formats.compression import (
     CorruptData,
     decodable,
     decoder_for,
-    decompressed,
+    decompressing,
 )
 
 COMPRESSORS = {
@@ -23,6 +23,12 @@ COMPRESSORS = {
     "zstd": zstandard.compress,
 }
 DATA = random.Random(0).randbytes(100_000) + b"a" * 1_000_000
+
+
+def decompressed(data, encoding):
+    output = bytearray()
+    assert sum(decompressing(data, encoding, output)) == len(output)
+    return output
 
 
 @pytest.mark.parametrize("step", [7, 4096, 10**9])
@@ -43,9 +49,14 @@ def test_other_bytes_are_corrupt(encoding):
 @pytest.mark.parametrize("noise", [0, 1000, 300_001, 6_500_003])
 @pytest.mark.parametrize("encoding", COMPRESSORS)
 def test_a_whole_body_is_decoded_and_counted_once_in_any_number_of_passes(encoding, noise):
-    plain, sizes = b"a" * (noise // 3) + random.Random(noise).randbytes(noise), []
-    assert decompressed(bytearray(COMPRESSORS[encoding](plain)), encoding, sizes.append) == plain
-    assert sum(sizes) == len(plain)
+    plain = b"a" * (noise // 3) + random.Random(noise).randbytes(noise)
+    assert decompressed(bytearray(COMPRESSORS[encoding](plain)), encoding) == plain
+
+
+def test_input_that_gives_next_to_nothing_is_read_in_steps_and_only_twice():
+    output, data = bytearray(), zstandard.compress(b"") * 40_000 + zstandard.compress(b"{}")
+    steps = list(decompressing(data, "zstd", output))
+    assert output == b"{}" and 20 < len(steps) < 50
 
 
 @pytest.mark.parametrize(
@@ -54,7 +65,7 @@ def test_a_whole_body_is_decoded_and_counted_once_in_any_number_of_passes(encodi
 @pytest.mark.parametrize("encoding", COMPRESSORS)
 def test_a_damaged_body_is_corrupt(encoding, damage):
     with pytest.raises(CorruptData):
-        decompressed(damage(COMPRESSORS[encoding](DATA)), encoding, lambda _: None)
+        decompressed(damage(COMPRESSORS[encoding](DATA)), encoding)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may hide the C library")
@@ -64,7 +75,7 @@ def test_the_installed_brotli_lets_its_window_be_mapped_at_once():
 
 def test_a_brotli_that_hides_its_c_library_still_decodes(monkeypatch):
     monkeypatch.setattr(brotli_window, "_library", lambda: None)
-    assert decompressed(brotli.compress(DATA, quality=2), "br", lambda _: None) == DATA
+    assert decompressed(brotli.compress(DATA, quality=2), "br") == DATA
 
 
 @pytest.mark.parametrize(

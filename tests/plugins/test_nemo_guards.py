@@ -15,7 +15,7 @@ from payload_processor.pipeline.assembly import assemble
 from payload_processor.pipeline.body import json_of
 from payload_processor.pipeline.body_reading import read_request_body
 from payload_processor.pipeline.config import read_config
-from payload_processor.pipeline.limits import Budget, Holding, Limits
+from payload_processor.pipeline.limits import Limits
 from payload_processor.plugin_api import Body, Context, Headers, Request
 from payload_processor.plugins.nemo.request_guard import NemoRequestGuard
 from payload_processor.plugins.registry import find_plugin
@@ -376,7 +376,7 @@ async def test_a_large_request_is_checked_in_little_more_than_its_own_size(shape
 
     async def changes_it():
         request = Request(Headers({":path": path, **headers}), Snapshot(), Logger())
-        request.body = read_request_body(data, request.headers, True, Limits(), Holding(Budget(Limits())))
+        request.body = read_request_body(data, request.headers, True, Limits())
         # As the resolver does, which leaves the body in pieces.
         request.body.set("model", "target")
         size = sum(map(len, request.body.pieces()))

@@ -20,6 +20,7 @@ from payload_processor.pipeline.body import as_sent, stored_pieces
 from payload_processor.pipeline.body_reading import read_request_body
 from payload_processor.pipeline.chain import Chain, Profile, Witness
 from payload_processor.pipeline.headers import Headers
+from payload_processor.pipeline.inflating import inflate
 from payload_processor.pipeline.limits import RETRY_SOON, Budget, Holding
 from payload_processor.pipeline.reply import Reply
 from payload_processor.pipeline.request import NO_BODY, Outcome, Request
@@ -245,11 +246,13 @@ class _Stream:
     async def _forward(self, data: bytes | bytearray) -> None:
         request, leg, service, holding = self.request, self._up, self._service, self._holding
         headers, inference = request.headers, request.client_format is not None
-        request.body = read_request_body(data, headers, inference, service.budget.limits, holding)
+        limits, encoding = service.budget.limits, headers.get("content-encoding")
+        inflated = await inflate(data, encoding, limits, holding) if encoding else None
+        request.body = read_request_body(data, headers, inference, limits, inflated)
         request.client_model = request.model = request.body.text("model")
         # The client's body goes as soon as a plugin replaces it, unless the new one has slices of it.
         original = weakref.ref(request.body)
-        del data
+        del data, inflated
         self._adopt(await service.chain.run_request(request, service.witness))
         holding.keep_until_closed(len(request.client_model))
         if request.reply_filter:

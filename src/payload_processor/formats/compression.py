@@ -3,7 +3,7 @@
 import functools
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Protocol
 
 # Output is handed over in pieces of about this size, so that a caller can stop at its limit.
@@ -15,6 +15,8 @@ _ZSTD_WINDOW_BYTES = 8 << 20
 # A decoder's tables. For zlib that includes the window.
 _STATE_BYTES = 48 << 10
 _BROTLI_WINDOW_BYTES = 16 << 20
+# Even as empty frames, this much input takes only a millisecond or two.
+_STEP_BYTES = 16 << 10
 # Beside so little input, a window does not matter.
 _ONE_PASS_BYTES = 256 << 10
 # More passes take less memory and more time. Below this size the fixed costs leave room for few bytes more.
@@ -164,38 +166,40 @@ def decoder_for(encoding: str) -> Decoder | None:
     return make() if make else None
 
 
-def decompressed(data: bytes | bytearray, encoding: str, count: Callable[[int], None]) -> bytearray:
-    """All of it, for a known encoding. `count` hears of each piece's size, and may raise. Raises CorruptData.
+def decompressing(data: bytes | bytearray, encoding: str, output: bytearray) -> Generator[int, None, None]:
+    """Fills `output`, for a known encoding. Each short step gives how much it found. Raises CorruptData.
 
     A window of megabytes is another copy of the output. So if there is much input, the start of the output is
     left out at first, and comes from further passes, each of which fills less of a window. Input, output and
-    window together then take at most twice the output and one step.
+    window together then take at most twice the output and one stride.
     """
     make = _DECODERS[encoding.strip().lower()]
     passes = _MANY_PASSES if len(data) < _FEW_PASSES_BYTES else _FEW_PASSES
-    step = len(data) // passes if _ONE_PASS_BYTES < len(data) < 4 * _WINDOW_BYTES.get(make, 0) else 0
+    stride = len(data) // passes if _ONE_PASS_BYTES < len(data) < 4 * _WINDOW_BYTES.get(make, 0) else 0
     if make is _Brotli:
         make = functools.partial(_Brotli, whole_window=True)
-    start = step * (passes - 1)
-    output = _part(make(), data, start, sys.maxsize, count)
-    while end := start:
-        start -= step
-        output[:0] = _part(make(), data, start, end, lambda _: None)
-    return output
+    start, size = stride * (passes - 1), 0
+    for found in _pass(make(), data, start, sys.maxsize, output):
+        size += found
+        yield found
+    while end := min(start, size):
+        start, part = max(end - stride, 0), bytearray()
+        yield from (0 for _ in _pass(make(), data, start, end, part))
+        output[:0] = part
 
 
-def _part(
-    decoder: Decoder, data: bytes | bytearray, start: int, end: int, count: Callable[[int], None]
-) -> bytearray:
-    part, at = bytearray(), 0
-    for piece in decoder.feed(data):
-        count(len(piece))
-        part += piece[max(start - at, 0) : end - at]
-        if (at := at + len(piece)) >= end:
-            return part
+def _pass(decoder: Decoder, data: bytes | bytearray, start: int, end: int, part: bytearray) -> Iterator[int]:
+    at = 0
+    for offset in range(0, len(data), _STEP_BYTES):
+        for piece in decoder.feed(data[offset : offset + _STEP_BYTES]):
+            yield len(piece)
+            part += piece[max(start - at, 0) : end - at]
+            if (at := at + len(piece)) >= end:
+                return
+        # Input can take time and give nothing.
+        yield 0
     if not decoder.complete:
         raise CorruptData("it ends too soon")
-    return part
 
 
 def decodable(accept_encoding: str) -> str:

@@ -1,16 +1,16 @@
-"""Makes a `Body` of bytes: decompresses them, and tells JSON from a form and from anything else."""
+"""Makes a `Body` of bytes: tells JSON from a form and from anything else."""
 
 import itertools
 import re
 from typing import TYPE_CHECKING
 
-from payload_processor.formats.compression import CorruptData, decompressed, is_identity, is_known
+from payload_processor.formats.compression import is_identity
 from payload_processor.formats.errors import Code, Refusal
 from payload_processor.formats.json_object import JsonError, JsonObject, opens_object
 from payload_processor.formats.json_scan import depth_exceeds
 from payload_processor.pipeline.body import Body, bad_body, keep_as_sent
 from payload_processor.pipeline.headers import Headers
-from payload_processor.pipeline.limits import Holding, Limits
+from payload_processor.pipeline.limits import Limits
 
 if TYPE_CHECKING:
     from payload_processor.formats.multipart import Form
@@ -30,28 +30,31 @@ def too_large(limit: int) -> Refusal:
 
 
 def read_request_body(
-    data: bytes | bytearray, headers: Headers, inference: bool, limits: Limits, holding: Holding
+    data: bytes | bytearray,
+    headers: Headers,
+    inference: bool,
+    limits: Limits,
+    inflated: bytearray | None = None,
 ) -> Body:
-    """Decompress and recognise a body. On an inference path, what looks like JSON must be JSON."""
-    body = _recognised(data, headers, inference, limits, holding)
+    """`inflated` is what `inflate` gave. On an inference path, what looks like JSON must be JSON."""
+    body = _recognised(data, headers, inference, limits, inflated)
     keep_as_sent(body, data)
     return body
 
 
 def _recognised(
-    data: bytes | bytearray, headers: Headers, inference: bool, limits: Limits, holding: Holding
+    data: bytes | bytearray, headers: Headers, inference: bool, limits: Limits, inflated: bytearray | None
 ) -> Body:
     if not data:
         return Body()
-    if (encoding := headers.get("content-encoding")) and not is_identity(encoding):
-        # Both forms are held, and what the budget could never hold is not worth a retry.
-        limit = min(limits.max_body_bytes, limits.max_buffered_bytes - len(data))
-        inflated = _inflate(data, encoding, limit, holding)
-        if inflated is None and inference and not opens_object(data):
+    if inflated is not None:
+        data = inflated
+    elif (
+        (encoding := headers.get("content-encoding")) and not is_identity(encoding) and not opens_object(data)
+    ):
+        if inference:
             raise bad_body("content-encoding must be one of gzip, deflate, br, zstd")
-        if inflated is None and not opens_object(data):
-            return Body((data,))
-        data = data if inflated is None else inflated
+        return Body((data,))
     fault = None
     if opens_object(data):
         try:
@@ -98,21 +101,6 @@ def _read_form(data: bytes | bytearray, content_type: str) -> "Form":
     for name in _SETTINGS:
         _check_setting(name, form.longest(name))
     return form
-
-
-def _inflate(data: bytes | bytearray, encoding: str, limit: int, holding: Holding) -> bytearray | None:
-    size = 0
-
-    def count(more: int) -> None:
-        nonlocal size
-        if (size := size + more) > limit:
-            raise too_large(limit)
-        holding.take(more)
-
-    try:
-        return decompressed(data, encoding, count) if is_known(encoding) else None
-    except CorruptData as error:
-        raise bad_body(f"it is not valid {encoding.strip().lower()}: {error}") from None
 
 
 def read_response_body(data: bytearray) -> Body:

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-import trio
-
 from payload_processor.actors.interleaving import interleaved
+from payload_processor.actors.turn import turn
 from payload_processor.formats.compression import decodable
 from payload_processor.formats.gateway_marks import history_member, is_marked, without_marks
 from payload_processor.formats.messages.write_request import API_VERSION
@@ -59,13 +58,6 @@ DROPPED = metrics.counter(
 class ApiTranslation(RequestPlugin):
     last_stage = True
     follows_response = True
-
-    @functools.cached_property
-    def _turn(self) -> tuple[trio.MemorySendChannel[None], trio.MemoryReceiveChannel[None]]:
-        """A channel with one token, which a long translation takes: the budget keeps working room for one."""
-        give, take = trio.open_memory_channel[None](1)
-        give.send_nowait(None)
-        return give, take
 
     async def on_request(self, request: Request) -> None:
         strip_client_credentials(request)
@@ -131,12 +123,8 @@ class ApiTranslation(RequestPlugin):
             with long_translation(pause):
                 return work()
 
-        give, take = self._turn
-        await take.receive()
-        try:
+        async with turn():
             return await interleaved(paced)
-        finally:
-            give.send_nowait(None)
 
     async def _clean_history(self, request: Request, client: ApiFormat) -> list[str]:
         """Only a model that has a translated provider too can have left marks, so no other is searched."""
