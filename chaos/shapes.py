@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+from functools import partial
 
 from payload_processor.formats.names import ApiFormat
 
@@ -81,6 +82,11 @@ def _parts(client, size):
     return [_text(client, noise(60)) for _ in range(_count(size, 90, 2))]
 
 
+def _mixed_parts(client, size, other):
+    """Texts just too short to be left in the body, between others that are not."""
+    return [other(noise(2100)) if n % 2 else _text(client, noise(1950)) for n in range(size // 2100)]
+
+
 def _late_results(client, size):
     """They come in the reverse of their calls' order."""
     history = _calls(client, count := _count(size, 360, 8))
@@ -113,6 +119,8 @@ SHAPES = {
     "parts": lambda c, n: ([_user(_parts(c, n))], []),
     "answer parts": lambda c, n: ([{"role": "assistant", "content": _parts(c, n)}, _user("Go.")], []),
     "result parts": lambda c, n: (_calls(c, 1, str, _parts(c, n)), []),
+    "mixed result parts": lambda c, n: (_calls(c, 1, str, _mixed_parts(c, n, partial(_text, c))), []),
+    "texts and images": lambda c, n: ([_user(_mixed_parts(c, n, partial(_file, c, "image/png")))], []),
     "calls": lambda c, n: ([turn for _ in range(_count(n, 400, 9)) for turn in _calls(c, 1)], []),
     "parallel calls": lambda c, n: (_calls(c, _count(n, 360, 8)), []),
     "late results": lambda c, n: (_late_results(c, n), []),
@@ -128,33 +136,3 @@ def shaped(shape, client, size, model):
     history, tools = SHAPES[shape](client, size)
     body = {"model": model, "input" if client is RESPONSES else "messages": history, "tools": tools}
     return json.dumps(body, separators=(",", ":"), ensure_ascii="escaped" in shape).encode()
-
-
-def _branch(length):
-    return {"properties": {f"p{noise(8)}": {"description": f"é{noise(length)}"}}}
-
-
-def _keyed(count, length):
-    return [{"properties": {noise(length): {} for _ in range(count)}}]
-
-
-def _each_a_tool(length):
-    return lambda n: [[_branch(length)] for _ in range(n // (length + 100))]
-
-
-# Each gives, for a size in bytes, the branches of each tool's `anyOf`. Translation sends them twice.
-BRANCHES = {
-    "branches": lambda n: [[_branch(900) for _ in range(n // 950)]],
-    "one branch": lambda n: [[_branch(n)]],
-    "short keys": lambda n: [_keyed(n // 66, 60)],
-    "long keys": lambda n: [_keyed(n // 100_000, 100_000)],
-    **{f"tools of {length} bytes": _each_a_tool(length) for length in (1000, 3000, 4100, 30_000)},
-}
-
-
-def branched(shape, size, model):
-    """A Messages request, with the spaces and escapes that Python writes by default."""
-    _random.seed(shape)
-    schemas = ({"anyOf": branches} for branches in BRANCHES[shape](size))
-    tools = [{"name": f"f{number}", "input_schema": schema} for number, schema in enumerate(schemas)]
-    return json.dumps({"model": model, "messages": [_user("Go.")], "tools": tools}).encode()

@@ -1,25 +1,21 @@
 """How far one request raises a process's resident memory, over the size of its body."""
 
-import gzip
 import itertools
 import random
-import re
 from collections import deque
 from functools import partial
 from typing import NamedTuple
 
 import attrs
-import brotli
-import zstandard
 
-from chaos.real.memory import BODY_BYTES, HISTORY_BYTES, large_requests, upload
+from chaos.real.memory import BODY_BYTES, COMPRESSORS, HISTORY_BYTES, large_requests, upload
 from chaos.real.rig import ALONE, BOTH, BUFFERED, MIXED_MODEL, PROVIDER_FORMATS, open_rig
 from chaos.real.verdict import require
-from chaos.shapes import BRANCHES, CHAT, MESSAGES, RESPONSES, SHAPES, branched, shaped
+from chaos.shapes import CHAT, MESSAGES, SHAPES, shaped
+from chaos.strains import STRAINS, strained
 from chaos.swellings import swellings
 from fuzz.samples import CLIENTS, PATHS
 from payload_processor.demo.manifests import AFTER_AUTH_PLUGINS, chain
-from payload_processor.formats.names import ApiFormat
 
 MOST_TIMES_BODY, _NEAR_THE_LIMIT = 2.5, 2.2
 # The sizes from which the ratio is promised: for a conversation, and for a request of any shape at all.
@@ -31,14 +27,6 @@ _ODD_SAMPLE = 50
 _CELLS = [(client, provider) for provider in PROVIDER_FORMATS for client in CLIENTS if client is not provider]
 # It reads a field of the translated body, and sets another.
 _READ_LATER = chain([*AFTER_AUTH_PLUGINS, {"type": "stream-usage-enforcer", "name": "again"}])
-# With the largest windows that they may have.
-_COMPRESSORS = {
-    "gzip": partial(gzip.compress, compresslevel=1),
-    "br": partial(brotli.compress, quality=2, lgwin=24),
-    "zstd": zstandard.ZstdCompressor(
-        compression_params=zstandard.ZstdCompressionParameters(compression_level=3, window_log=23)
-    ).compress,
-}
 
 
 class _Case(NamedTuple):
@@ -64,7 +52,7 @@ def _shapes(names, cells):
 def _variants():
     """What a process would hold in two forms."""
     turns = partial(shaped, "turns", MESSAGES, _LEAST_ODD_BYTES)
-    for encoding in _COMPRESSORS:
+    for encoding in COMPRESSORS:
         yield _Case(f"turns in {encoding}", MESSAGES, CHAT, turns, encoding=encoding)
     yield _Case("half an emoji", MESSAGES, CHAT, lambda model: turns(model)[:-1] + rb',"a":"\ud83d"}')
     yield _Case("streamed turns", MESSAGES, CHAT, lambda model: turns(model)[:-1] + b',"stream":true}')
@@ -84,14 +72,9 @@ def _compressed():
         yield _Case(f"a form of {name}", CHAT, CHAT, lambda _, form=form: form, 0, encoding, target)
 
 
-def _doubled():
-    """What translation sends twice, or both sends and keeps for the reply."""
-    for shape, provider in zip(BRANCHES, itertools.cycle((CHAT, RESPONSES, ApiFormat.CONVERSE))):
-        yield _Case(f"anyOf with {shape}", MESSAGES, provider, partial(branched, shape, _LEAST_ODD_BYTES))
-    for client, provider in ((MESSAGES, CHAT), (RESPONSES, MESSAGES)):
-        for name, make in swellings(client, _LEAST_ODD_BYTES).items():
-            if re.fullmatch(r"/rare/tools of \d+ at /0/name", name):
-                yield _Case(name, client, provider, make)
+def _strained():
+    for name, (client, provider, _) in STRAINS.items():
+        yield _Case(name, client, provider, partial(strained, name, _LEAST_ODD_BYTES))
 
 
 def _odd():
@@ -115,7 +98,7 @@ async def _ratio(rig, resting, case):
     body, sent = case.make(case.provider), rig.provider.keys_seen.total()
     headers, path = case.target or ({}, PATHS[case.client])
     encoded = (
-        (_COMPRESSORS[case.encoding](body), headers | {"content-encoding": case.encoding})
+        (COMPRESSORS[case.encoding](body), headers | {"content-encoding": case.encoding})
         if case.encoding
         else (body, headers)
     )
@@ -189,7 +172,7 @@ async def peak(engine):
         conversations=await _ratios(engine, ALONE, _shapes(SHAPES, _CELLS)),
         variants=await _ratios(engine, [attrs.evolve(ALONE[0], config=_READ_LATER)], _variants()),
         compressed=await _ratios(engine, ALONE, _compressed()),
-        doubled=await _ratios(engine, ALONE, _doubled()),
+        strained=await _ratios(engine, ALONE, _strained()),
         odd=await _ratios(engine, ALONE, itertools.islice(_odd(), 0, None, _ODD_SAMPLE)),
     )
 

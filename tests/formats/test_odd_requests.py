@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from chaos.shapes import BRANCHES, branched
+from chaos.strains import STRAINS, strained
 from chaos.swellings import swellings
 from fuzz.targets.requests import outcome
 from payload_processor.formats.errors import Refusal
@@ -59,12 +59,13 @@ def test_an_odd_request_takes_little_memory(client, name, provider):
     assert peak < 1.4 * SIZE
 
 
-@pytest.mark.parametrize("shape", BRANCHES)
-def test_branches_that_are_sent_twice_are_not_held_twice(shape):
-    body = JsonObject(branched(shape, 3 * SIZE, "m"))
-    sent, peak, _ = measured(lambda: t.translate_members(MESSAGES, CHAT, body.members()))
-    assert peak < 1.35 * 3 * SIZE
-    whole = t.translate_members(MESSAGES, CHAT, body.members())
+@pytest.mark.parametrize("name", STRAINS)
+def test_what_is_used_twice_or_decoded_is_not_held_so(name):
+    client, provider, _ = STRAINS[name]
+    body = JsonObject(strained(name, 2 * SIZE, "m"))
+    sent, peak, _ = measured(lambda: t.translate_members(client, provider, body.members()))
+    assert peak < 1.6 * 2 * SIZE
+    whole = t.translate_members(client, provider, body.members())
     assert json.loads(b"".join(sent.body)) == json.loads(b"".join(whole.body))
 
 
@@ -85,7 +86,7 @@ def test_a_description_quotes_only_the_start_of_a_namespace_and_the_reply_gets_a
     }
     sent = t.translate(RESPONSES, MESSAGES, {"input": "hi", "tools": [group]})
     (tool,) = sent.body["tools"]
-    assert tool["description"] == f"The {'n' * 128} tools: a"
+    assert tool["description"] == f"The {'n' * 64} tools: a"
     assert sent.plan.tools[tool["name"]].namespace == "n" * 200
 
 

@@ -69,7 +69,7 @@ def test_what_is_respelt_can_be_sent_from_a_deeper_stack_however_deep_it_is():
     def pieces_at(depth):
         try:
             with long_translation(lambda: None):
-                return encode_pieces(tree(b"[%b%b%b]" % (b"[ " * depth, b"]" * depth, b",1" * 20_000)))
+                return encode_pieces(tree(b'[%b"%b"%b]' % (b"[ " * depth, b"a" * 20_000, b"]" * depth)))
         except RecursionError:
             return None
 

@@ -32,7 +32,7 @@ from payload_processor.formats.neutral.schemas import (
     fits_openai_strict,
     parameters_of,
     strict_for_openai,
-    with_defaults,
+    with_properties,
 )
 from payload_processor.formats.neutral.strings import Json, String, digest, join, present, with_paragraph
 from payload_processor.formats.neutral.walking import Object
@@ -184,7 +184,7 @@ def write_settings(request: Request, effort: str | None) -> Json:
 def write_function(tool: Tool, request: Request) -> Json:
     return {
         **present(name=tool.name, description=tool.description),
-        "parameters": with_defaults(parameters_of(tool, request), properties={}),
+        "parameters": with_properties(parameters_of(tool, request)),
         "strict": strict_for_openai(tool, request),
     }
 

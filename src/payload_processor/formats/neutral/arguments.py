@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw
 
-from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, between_quotes, buffered
-from payload_processor.formats.neutral.storage import Piece, restored
+from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, between_quotes, buffered, used_up
+from payload_processor.formats.neutral.storage import restored
 from payload_processor.formats.neutral.strings import (
     LongString,
     String,
@@ -52,13 +52,7 @@ def from_input(text: String) -> Arguments:
 
 
 def as_written(arguments: Arguments) -> String:
-    return join("", decoded(_used_up(arguments.pieces))) if isinstance(arguments, Encoded) else arguments
-
-
-def _used_up(pieces: list[Piece]) -> Iterator[Piece]:
-    pieces.reverse()
-    while pieces:
-        yield pieces.pop()
+    return join("", decoded(used_up(arguments.pieces))) if isinstance(arguments, Encoded) else arguments
 
 
 def as_string(arguments: Arguments) -> String:

@@ -13,7 +13,7 @@ from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Enc
 from payload_processor.formats.neutral.request import Dropped, ObjectText, invalid, printable, untranslatable
 from payload_processor.formats.neutral.strings import LongString, String, string_of
 from payload_processor.formats.neutral.trees import object_tree
-from payload_processor.formats.neutral.walking import Object, TooMuch, items_of, members_of
+from payload_processor.formats.neutral.walking import Object, TooMuch, is_opened, items_of, members_of
 
 T = TypeVar("T")
 # The text of each top-level member of a request's body.
@@ -25,8 +25,6 @@ MAX_VALUES = 100_000
 MAX_COPIED_BYTES = 8 << 20
 # Roles, types and ids: MAX_VALUES bounds them.
 _UNCOUNTED_BYTES = 32
-# A long translation copies a schema of up to this size. Pointing at one and its parts takes over 1 KB.
-_COPIED_SCHEMA_BYTES = 4 << 10
 
 _SCALARS: dict[type, tuple[msgspec.json.Decoder[Any], str]] = {
     int: (msgspec.json.Decoder(int | None), "an integer"),
@@ -203,8 +201,7 @@ class Fields:
         if raw is None:
             return b"{}"
         _decode(members_of, raw, self.field(name), "a JSON object")
-        most = _COPIED_SCHEMA_BYTES if current_pace() else LONG_BYTES
-        return bytes(raw) if len(raw) <= most else Encoded([memoryview(raw)])
+        return Encoded([memoryview(raw)]) if len(raw) > LONG_BYTES or is_opened(raw) else bytes(raw)
 
     def tree(self, name: str) -> Object:
         raw = self.raw(name)

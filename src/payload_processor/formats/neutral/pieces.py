@@ -28,7 +28,9 @@ class Buffer:
         self._open = bytearray()
 
     def write(self, piece: Piece) -> None:
-        if isinstance(piece, Deferred) or len(piece) >= KEPT_BYTES:
+        # Copies are joined for longer: each that is stored apart takes some hundreds of bytes more.
+        least = KEPT_BYTES if type(piece) is memoryview else _JOINED_BYTES
+        if isinstance(piece, Deferred) or len(piece) >= least:
             self.pieces().append(_stored(piece))
             return
         self._open += piece
@@ -53,6 +55,12 @@ def buffered(pieces: Iterable[Piece]) -> list[Piece]:
     for piece in pieces:
         buffer.write(piece)
     return buffer.pieces()
+
+
+def used_up(pieces: list[Piece]) -> Iterator[Piece]:
+    pieces.reverse()
+    while pieces:
+        yield pieces.pop()
 
 
 class Streamed:
@@ -149,6 +157,8 @@ def object_pieces(members: Iterable[tuple[str, object]]) -> Iterator[Piece]:
     mark = b"{"
     for name, value in members:
         yield b"%b%b:" % (mark, msgspec.json.encode(name))
+        # It may be long, and there is one for each level of the value.
+        del name
         yield from encoded(value)
         mark = b","
     yield b"}" if mark == b"," else b"{}"
@@ -185,7 +195,8 @@ class Array:
         return buffer
 
     def json(self) -> Iterable[Piece]:
-        return self._write_last(b"]").pieces() if self else [b"[]"]
+        """Given once. What encloses it copies its short pieces, which must not then be held twice."""
+        return used_up(self._write_last(b"]").pieces()) if self else [b"[]"]
 
 
 JsonArray = list[Any] | Array

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -15,6 +15,8 @@ from payload_processor.formats.neutral.storage import Bytes, Deferred, Piece
 _DECODING_WORK = 16
 # Decoded, a run can take 40 times this.
 _RUN_BYTES = 8 << 10
+# A run is crowded if it has an array or an object for every so many bytes.
+_CROWDED_BYTES = 8
 # A run is decoded again when it is sent, from a stack that may be deeper by less than this.
 _SPARE_LEVELS = 50
 
@@ -39,33 +41,45 @@ def is_compact(text: memoryview) -> bool:
     return True
 
 
-class Respelt(Deferred):
-    """Items, members or characters. `marks` is what encloses them, and `spans` has each start and end."""
+def _source(text: memoryview, marks: bytes, spans: Sequence[int]) -> bytes:
+    entries = (text[start:end] for start, end in zip(spans[::2], spans[1::2], strict=True))
+    return marks[:1] + b",".join(entries) + marks[1:]
 
+
+def _spelt(source: bytes) -> bytes:
+    return msgspec.json.encode(decoded_whole(source))[1:-1]
+
+
+class _Respelt(Deferred):
     __slots__ = ("_marks", "_spans", "_text")
 
-    def __init__(self, text: memoryview, marks: bytes, spans: Iterable[int]) -> None:
-        """Raises DecodeError, UnicodeDecodeError or RecursionError."""
-        self._text, self._marks, self._spans = text, marks, array("Q", spans)
-        source = self._source()
-        _skip(b"[" * _SPARE_LEVELS + source + b"]" * _SPARE_LEVELS)
-        self._size = len(bytes(self))
-
-    def _source(self) -> bytes:
-        spans = zip(self._spans[::2], self._spans[1::2], strict=True)
-        return self._marks[:1] + b",".join(self._text[start:end] for start, end in spans) + self._marks[1:]
+    def __init__(self, text: memoryview, marks: bytes, spans: Sequence[int], size: int) -> None:
+        self._text, self._marks, self._spans, self._size = text, marks, array("Q", spans), size
 
     def __bytes__(self) -> bytes:
-        return msgspec.json.encode(decoded_whole(self._source()))[1:-1]
+        return _spelt(_source(self._text, self._marks, self._spans))
 
     @property
     def held_bytes(self) -> int:
         return len(self._spans) * self._spans.itemsize
 
 
+def _is_crowded(source: bytes) -> bool:
+    """So full of arrays and objects that it deflates well, and would be slow to decode again."""
+    structure = b"".join(b"".join(runs[outside]) for runs, outside in between_quotes(memoryview(source)))
+    return (structure.count(b"[") + structure.count(b"{")) * _CROWDED_BYTES > len(source)
+
+
 def respelt(text: memoryview, marks: bytes, *spans: int) -> Piece:
-    piece = Respelt(text, marks, spans)
-    return piece if len(piece) >= KEPT_BYTES else bytes(piece)
+    """Items, members or characters. `marks` is what encloses them, and `spans` has each start and end.
+
+    Raises DecodeError, UnicodeDecodeError or RecursionError.
+    """
+    made = _spelt(source := _source(text, marks, spans))
+    if len(made) < KEPT_BYTES or _is_crowded(source):
+        return made
+    _skip(b"[" * _SPARE_LEVELS + source + b"]" * _SPARE_LEVELS)
+    return _Respelt(text, marks, spans, len(made))
 
 
 def respelt_entries(text: memoryview, marks: bytes, entries: Iterable[Entry]) -> Iterator[Piece]:

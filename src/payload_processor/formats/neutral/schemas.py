@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from payload_processor.formats.neutral.index import index_of
 from payload_processor.formats.neutral.ordering import distinct
-from payload_processor.formats.neutral.pacing import OBJECT_WORK, current_pace, in_one_go, spend
+from payload_processor.formats.neutral.pacing import OBJECT_WORK, in_one_go, spend
 from payload_processor.formats.neutral.packing import collect
 from payload_processor.formats.neutral.pieces import (
     LONG_BYTES,
@@ -27,8 +27,8 @@ from payload_processor.formats.neutral.trees import (
     is_object,
     object_tree,
     one_or_many,
+    rename_member,
     take_members,
-    tree,
 )
 from payload_processor.formats.neutral.walking import LongObject, Object, members_of
 
@@ -89,18 +89,21 @@ def edited(schema: object, edit: Edit) -> object:
 
 def _edited_inside(schema: Object, edit: Edit) -> object:
     if isinstance(schema, LongObject):
-        return Streamed(
-            object_pieces((name, _edited_member(name, each, edit)) for name, each in schema.items())
-        )
+        return _with_values(schema, lambda name, each: _edited_member(name, each, edit))
     for inner in _inside(schema):
         for each in _subschemas(inner):
             edit(each)
     return schema
 
 
+def _with_values(holder: Object, change: Callable[[str, Any], object]) -> Streamed:
+    """Not a generator, whose frame would keep a name at each level."""
+    return Streamed(object_pieces(map(lambda member: (member[0], change(*member)), holder.items())))  # noqa: C417
+
+
 def _edited_member(keyword: str, value: Any, edit: Edit) -> object:
     if keyword in _NAMING and is_object(value):
-        return Streamed(object_pieces((name, edited(each, edit)) for name, each in value.items()))
+        return _with_values(value, lambda _, each: edited(each, edit))
     if keyword in _LISTING and is_array(value):
         return Streamed(array_pieces(edited(each, edit) for each in value))
     return edited(value, edit) if keyword in _LISTING else value
@@ -136,29 +139,33 @@ def _tree(tool: Tool) -> Object:
         raise invalid(tool.field, "has a schema that cannot be read") from None
 
 
-def with_defaults(schema: Object, **defaults: object) -> Object:
+def with_properties(schema: Object) -> object:
+    """They come first however long the request is, so that its prompt stays cacheable as it grows."""
     if isinstance(schema, dict):
-        return defaults | schema
-    schema.update({name: value for name, value in defaults.items() if name not in schema})
-    return schema
+        return {"properties": {}} | schema
+    return Streamed(
+        object_pieces(itertools.chain([("properties", schema.pop("properties", {}))], schema.items()))
+    )
 
 
 def parameters_of(tool: Tool, request: Request, *, may_combine: bool = False) -> Object:
     """The tool's schema with a plain object at its root, which most providers demand."""
     members = members_of(_text(tool))
     if may_combine or not any(map(members.__contains__, _COMBINATORS)):
-        if isinstance(members, dict) and isinstance(tool.schema, Encoded):
+        if isinstance(members, LongObject):
+            if "type" not in members:
+                members["type"] = "object"
+            return members
+        if isinstance(tool.schema, Encoded):
             members |= {
                 name: Encoded([memoryview(raw)]) for name, raw in members.items() if len(raw) > LONG_BYTES
             }
-        return with_defaults(members, type="object")
+        return {"type": "object"} | members
     schema = _tree(tool)
     request.dropped.add(f"{tool.field}.{next(filter(schema.__contains__, _COMBINATORS))}")
     # The branches' properties are sent twice, and must not be held twice.
     if isinstance(schema, LongObject):
         _flatten(schema, schema.picked(_COMBINATORS))
-    elif isinstance(tool.schema, Encoded) and current_pace():
-        _flatten(schema, LongObject(restored(tool.schema.pieces[0]), tree).picked(_COMBINATORS))
     else:
         # Written in one piece, in which deflating finds the repeat.
         with in_one_go():
@@ -170,10 +177,7 @@ def parameters_of(tool: Tool, request: Request, *, may_combine: bool = False) ->
 def _flatten(schema: Object, combinators: Iterable[Piece]) -> None:
     """Moves the root's combinators into its description, and their properties among its own."""
     _add_note(schema, combinators)
-    combined = [schema.pop(keyword) for keyword in _COMBINATORS if keyword in schema]
-    properties = distinct(
-        collect(_Property, _properties(combined, schema)), _Property, lambda each: each.name
-    )
+    properties = distinct(collect(_Property, _properties(schema)), _Property, lambda each: each.name)
     schema["type"] = "object"
     schema["properties"] = Streamed(object_pieces((each.name, each.schema()) for each in properties))
 
@@ -187,13 +191,19 @@ class _Property(Struct, array_like=True):
         return Encoded([self.value]) if isinstance(self.value, bytes) else self.value
 
 
-def _properties(combined: list[object], root: Object) -> Iterator[_Property]:
-    for branches in (*filter(is_array, combined), (root,)):
-        for branch in filter(is_object, branches):
-            if is_object(named := branch.get("properties")):
-                for name, value in named.items():
-                    long = hasattr(value, "json")
-                    yield _Property(name, value if long else msgspec.json.encode(value))
+def _properties(root: Object) -> Iterator[_Property]:
+    """Takes the combinators out one at a time, since each may be decoded whole."""
+    for keyword in _COMBINATORS:
+        yield from _properties_of(root.pop(keyword, None))
+    yield from _properties_of([root])
+
+
+def _properties_of(branches: object) -> Iterator[_Property]:
+    for branch in filter(is_object, branches if is_array(branches) else ()):
+        if is_object(named := branch.get("properties")):
+            for name, value in named.items():
+                long = hasattr(value, "json")
+                yield _Property(name, value if long else msgspec.json.encode(value))
 
 
 def _is_closed(schema: Object) -> bool:
@@ -254,7 +264,7 @@ def claude_output_schema(output: OutputFormat, request: Request) -> object:
     def fit(schema: Object) -> None:
         schema.pop("$schema", None)
         if "oneOf" in schema and "anyOf" not in schema:
-            schema["anyOf"] = schema.pop("oneOf")
+            rename_member(schema, "oneOf", "anyOf")
         _describe(schema, map(reported, take_members(schema, _is_beyond_claude)))
         if _is_of_objects(schema):
             schema["additionalProperties"] = False

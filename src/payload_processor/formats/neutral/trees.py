@@ -14,7 +14,7 @@ from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, buffer
 from payload_processor.formats.neutral.respelling import decoded_whole, is_compact, respelt
 from payload_processor.formats.neutral.storage import joined
 from payload_processor.formats.neutral.strings import LongString, String, decoded
-from payload_processor.formats.neutral.walking import LongArray, LongObject, Object, Source, is_walked
+from payload_processor.formats.neutral.walking import LongArray, LongObject, Object, Source, is_opened
 
 # Each level scans all that is inside it, so this bounds how often a byte is scanned.
 MAX_LONG_DEPTH = 64
@@ -23,7 +23,7 @@ MAX_LONG_DEPTH = 64
 def tree(raw: Source, depth: int = 0) -> Any:
     """Raises as `LongObject` does, and so may the use of a long value."""
     opening = memoryview(raw)[0]
-    if opening in b"[{" and is_walked(raw) and depth < MAX_LONG_DEPTH:
+    if is_opened(raw) and depth < MAX_LONG_DEPTH:
         return (LongArray if opening == ord("[") else LongObject)(
             raw, functools.partial(tree, depth=depth + 1)
         )
@@ -45,7 +45,7 @@ def _long_string(text: memoryview) -> String:
 
 
 def object_tree(raw: Raw | bytes) -> Object:
-    if is_walked(raw):
+    if is_opened(raw):
         deque(decoded([memoryview(raw)]), maxlen=0)
     if is_object(value := tree(raw)):
         return value
@@ -69,6 +69,13 @@ def take_members(holder: Object, chosen: Callable[[str, Any], bool]) -> Iterator
     if isinstance(holder, LongObject):
         return holder.take(chosen)
     return ((name, holder.pop(name)) for name, value in list(holder.items()) if chosen(name, value))
+
+
+def rename_member(holder: Object, old: str, new: str) -> None:
+    if isinstance(holder, LongObject):
+        holder.rename(old, new)
+    else:
+        holder[new] = holder.pop(old)
 
 
 def as_text(value: object) -> String:

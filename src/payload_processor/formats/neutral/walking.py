@@ -5,7 +5,8 @@ import itertools
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any, TypeAlias
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import DecodeError, Raw
@@ -24,6 +25,8 @@ _VALUE_WORK = OBJECT_WORK // 4
 _GONE = bytes(4)
 
 Source: TypeAlias = Raw | Bytes
+Read: TypeAlias = Callable[[memoryview], Any]
+Write: TypeAlias = Callable[[object], Iterator[Piece]]
 # Offsets of a member: the end of the one before, its key, its value, its end.
 Span: TypeAlias = tuple[int, int, int, int]
 
@@ -46,6 +49,11 @@ class TooMuch(ValueError):
 
 def is_walked(raw: Source) -> bool:
     return len(raw) > _WALKED_BYTES and current_pace() is not None
+
+
+def is_opened(raw: Source) -> bool:
+    """Whether an array or object that is inspected is walked. That starts sooner, since several are held."""
+    return len(raw) > _WALKED_BYTES // 4 and memoryview(raw)[0] in b"[{" and current_pace() is not None
 
 
 def _end_of_value(text: memoryview, start: int) -> int:
@@ -75,7 +83,7 @@ class LongArray:
 
     __slots__ = ("_read", "_start", "_text")
 
-    def __init__(self, raw: Source, read: Callable[[memoryview], Any] = Raw) -> None:
+    def __init__(self, raw: Source, read: Read = Raw) -> None:
         self._text, self._read = memoryview(raw), read
         self._start = _after(_OPEN_ARRAY, self._text, 0)
 
@@ -95,14 +103,19 @@ class LongArray:
         return (self._read(self._text[start:end]) for _, start, end in self._spans())
 
     def json(self) -> Iterable[Piece]:
-        return (self._text,) if self._read is Raw or is_compact(self._text) else self.respelt()
+        return (self._text,) if self._read is Raw or _is_kept(self._text) else self.respelt()
 
     def respelt(self) -> Iterator[Piece]:
         return respelt_entries(self._text, b"[]", map(self._entry, self._spans()))
 
     def _entry(self, span: tuple[int, int, int]) -> Entry:
         item = self._text[span[1] : span[2]]
-        return _respelt(self._read(item)) if is_walked(item) else span
+        return _long(item, item, self._read, _respelt) or span
+
+
+class _Moved(NamedTuple):
+    number: int
+    span: Span
 
 
 class LongObject(MutableMapping[str, Any]):
@@ -113,7 +126,7 @@ class LongObject(MutableMapping[str, Any]):
 
     __slots__ = ("_added", "_ends", "_hashes", "_lasts", "_read", "_replaced", "_text", "repeated")
 
-    def __init__(self, raw: Source, read: Callable[[memoryview], Any] = Raw, most: int | None = None) -> None:
+    def __init__(self, raw: Source, read: Read = Raw, most: int | None = None) -> None:
         self._text = text = memoryview(raw)
         self._read = read
         # Member n lies between `_ends[n]` and `_ends[n + 1]`. Its hash is `_GONE` once it is.
@@ -188,25 +201,31 @@ class LongObject(MutableMapping[str, Any]):
         yield from self._added
 
     def items(self) -> Any:
-        """Without a search for each name."""
-        for number in self._numbers():
-            name, span = self._member(number)
-            yield name, self._value(number, span)
-        yield from self._added.items()
+        """Without a search for each name. No frame keeps a name or a value while the caller works on it."""
+        return itertools.chain(map(self._item, self._numbers()), map(self._added_item, self._added))
+
+    def _item(self, number: int) -> tuple[str, Any]:
+        name, span = self._member(number)
+        return name, self._value(number, span)
+
+    def _added_item(self, name: str) -> tuple[str, Any]:
+        value = self._added[name]
+        return name, self._value(*value) if type(value) is _Moved else value
 
     def values(self) -> Any:
-        return (value for _, value in self.items())
+        return map(itemgetter(1), self.items())
 
     def __contains__(self, name: object) -> bool:
         return name in self._added or self._find(name) is not None
 
     def get(self, name: str, default: Any = None) -> Any:
-        found = self._find(name)
-        return self._added.get(name, default) if found is None else self._value(*found)
+        if found := self._find(name):
+            return self._value(*found)
+        return self._added_item(name)[1] if name in self._added else default
 
     def __getitem__(self, name: str) -> Any:
         found = self._find(name)
-        return self._added[name] if found is None else self._value(*found)
+        return self._added_item(name)[1] if found is None else self._value(*found)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if found := self._find(name):
@@ -219,6 +238,13 @@ class LongObject(MutableMapping[str, Any]):
             self._remove(found[0])
         else:
             del self._added[name]
+
+    def rename(self, old: str, new: str) -> None:
+        """Moves a member of the text to the end, under a name that is free, and leaves its value unread."""
+        found = self._find(old)
+        assert found
+        self._remove(found[0])
+        self._added[new] = _Moved(*found)
 
     def take(self, chosen: Callable[[str, Any], bool]) -> Iterator[tuple[str, Any]]:
         """Removes and gives each member of the text that is chosen."""
@@ -244,7 +270,7 @@ class LongObject(MutableMapping[str, Any]):
     def json(self) -> Iterable[Piece]:
         if self._replaced or self._added or _GONE in self._hashes:
             return object_pieces(self.items())
-        return (self._text,) if self._read is Raw or is_compact(self._text) else self.respelt()
+        return (self._text,) if self._read is Raw or _is_kept(self._text) else self.respelt()
 
     def respelt(self) -> Iterator[Piece]:
         """Of one that has not changed."""
@@ -255,14 +281,27 @@ class LongObject(MutableMapping[str, Any]):
         numbers = (number for number, _ in filter(None, map(self._find, names)))
         return respelt_entries(self._text, b"{}", (self._entry(each, encoded) for each in numbers))
 
-    def _entry(self, number: int, write: Callable[[object], Iterator[Piece]]) -> Entry:
+    def _entry(self, number: int, write: Write) -> Entry:
         before, start, value, end = self._last(number, self._member(number)[1])
-        if not is_walked(self._text[start:end]):
+        if not (pieces := _long(self._text[start:end], self._text[value:end], self._read, write)):
             return before, start, end
         key = FIRST_KEY.match(self._text, start)
         assert key
         name = (b'"', respelt(self._text, b'""', start + 1, key.end(1) - 1), b'":')
-        return itertools.chain(name, write(self._read(self._text[value:end])))
+        return itertools.chain(name, pieces)
+
+
+def _is_kept(text: memoryview) -> bool:
+    """Whether it is sent as it came."""
+    return is_walked(text) and is_compact(text)
+
+
+def _long(entry: memoryview, text: memoryview, read: Read, write: Write) -> Iterator[Piece] | None:
+    """The pieces of an entry's value, unless the entry can be decoded in a run of others."""
+    if is_walked(entry):
+        return write(read(text))
+    opened = is_opened(text) and read(text)
+    return write(opened) if isinstance(opened, LongArray | LongObject) else None
 
 
 def _respelt(value: object) -> Iterator[Piece]:

@@ -48,7 +48,7 @@ _MAX_ECHO_BYTES = 4 * LONG_BYTES
 # No provider takes a longer name as it is.
 _USUAL_NAMESPACE_CHARS = 64
 # The reply needs the whole name kept, and a description must not be a second copy of it.
-_DESCRIBED_NAMESPACE_CHARS = 128
+_DESCRIBED_NAMESPACE_BYTES = 64
 _key = attrgetter("name", "namespace")
 
 
@@ -115,8 +115,8 @@ def _tool(entry: Fields, kind: String) -> Tool:
 def _namespace(group: Fields) -> Iterator[Tool]:
     name_bytes = len(group.peek("name") or b"")
     name, about = group.required("name"), group.text("description")
-    title = head(name)[:_DESCRIBED_NAMESPACE_CHARS]
-    long = len(title) > _USUAL_NAMESPACE_CHARS and current_pace()
+    title = head(name).encode()[:_DESCRIBED_NAMESPACE_BYTES].decode(errors="ignore")
+    long = len(head(name)) > _USUAL_NAMESPACE_CHARS and current_pace()
     if long and name_bytes > KEPT_BYTES:
         name = shared(name)
     for number, entry in enumerate(group.each("tools")):
