@@ -21,15 +21,16 @@ _UNSTORED_BYTES = 256 << 10
 class Buffer:
     """Joins short pieces and leaves long ones as they are. A long translation stores the copies."""
 
-    __slots__ = ("_open", "_pieces")
+    __slots__ = ("_least_copy", "_open", "_pieces")
 
     def __init__(self) -> None:
         self._pieces: list[Piece] = []
         self._open = bytearray()
+        # Each copy that is stored apart takes some hundreds of bytes more.
+        self._least_copy = _JOINED_BYTES if current_pace() else KEPT_BYTES
 
     def write(self, piece: Piece) -> None:
-        # Copies are joined for longer: each that is stored apart takes some hundreds of bytes more.
-        least = KEPT_BYTES if type(piece) is memoryview else _JOINED_BYTES
+        least = KEPT_BYTES if type(piece) is memoryview else self._least_copy
         if isinstance(piece, Deferred) or len(piece) >= least:
             self.pieces().append(_stored(piece))
             return
