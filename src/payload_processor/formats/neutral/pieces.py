@@ -154,12 +154,13 @@ def array_pieces(items: Iterable[object]) -> Iterator[Piece]:
     yield b"]" if mark == b"," else b"[]"
 
 
-def object_pieces(members: Iterable[tuple[str, object]]) -> Iterator[Piece]:
+def object_pieces(members: Iterable[tuple[str | Encoded, object]]) -> Iterator[Piece]:
     mark = b"{"
     for name, value in members:
-        yield b"%b%b:" % (mark, msgspec.json.encode(name))
-        # It may be long, and there is one for each level of the value.
-        del name
+        if isinstance(name, str):
+            yield b"%b%b:" % (mark, msgspec.json.encode(name))
+        else:
+            yield from (mark, *name.pieces, b":")
         yield from encoded(value)
         mark = b","
     yield b"}" if mark == b"," else b"{}"

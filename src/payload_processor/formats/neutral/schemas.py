@@ -30,7 +30,7 @@ from payload_processor.formats.neutral.trees import (
     rename_member,
     take_members,
 )
-from payload_processor.formats.neutral.walking import LongObject, Object, members_of
+from payload_processor.formats.neutral.walking import Change, LongObject, Object, members_of
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 # The keywords that hold schemas by name, and those that hold one or a list.
@@ -96,9 +96,10 @@ def _edited_inside(schema: Object, edit: Edit) -> object:
     return schema
 
 
-def _with_values(holder: Object, change: Callable[[str, Any], object]) -> Streamed:
-    """Not a generator, whose frame would keep a name at each level."""
-    return Streamed(object_pieces(map(lambda member: (member[0], change(*member)), holder.items())))  # noqa: C417
+def _with_values(holder: Object, change: Change) -> object:
+    if isinstance(holder, LongObject):
+        return Streamed(holder.rewritten(change))
+    return {name: change(name, each) for name, each in holder.items()}
 
 
 def _edited_member(keyword: str, value: Any, edit: Edit) -> object:

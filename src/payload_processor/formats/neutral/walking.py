@@ -13,7 +13,7 @@ from msgspec import DecodeError, Raw
 
 from payload_processor.formats.neutral.index import Index
 from payload_processor.formats.neutral.pacing import OBJECT_WORK, Pace, current_pace, spend
-from payload_processor.formats.neutral.pieces import LONG_BYTES, encoded, object_pieces
+from payload_processor.formats.neutral.pieces import KEPT_BYTES, LONG_BYTES, Encoded, encoded, object_pieces
 from payload_processor.formats.neutral.respelling import Entry, is_compact, respelt, respelt_entries
 from payload_processor.formats.neutral.storage import Bytes, Piece
 
@@ -27,6 +27,8 @@ _GONE = bytes(4)
 Source: TypeAlias = Raw | Bytes
 Read: TypeAlias = Callable[[memoryview], Any]
 Write: TypeAlias = Callable[[object], Iterator[Piece]]
+# Gives a member's new value from its name and its value.
+Change: TypeAlias = Callable[[str, Any], object]
 # Offsets of a member: the end of the one before, its key, its value, its end.
 Span: TypeAlias = tuple[int, int, int, int]
 
@@ -285,10 +287,23 @@ class LongObject(MutableMapping[str, Any]):
         before, start, value, end = self._last(number, self._member(number)[1])
         if not (pieces := _long(self._text[start:end], self._text[value:end], self._read, write)):
             return before, start, end
+        return itertools.chain(self._key(start).pieces, [b":"], pieces)
+
+    def _key(self, start: int) -> Encoded:
         key = FIRST_KEY.match(self._text, start)
         assert key
-        name = (b'"', respelt(self._text, b'""', start + 1, key.end(1) - 1), b'":')
-        return itertools.chain(name, pieces)
+        return Encoded([b'"', respelt(self._text, b'""', start + 1, key.end(1) - 1), b'"'])
+
+    def rewritten(self, change: Change) -> Iterator[Piece]:
+        """With other values. A long key stays in the text, since there may be one at each level."""
+
+        def member(number: int) -> tuple[str | Encoded, object]:
+            name, span = self._member(number)
+            value = change(name, self._value(number, span))
+            return name if len(name) < KEPT_BYTES else self._key(span[1]), value
+
+        added = ((name, change(*self._added_item(name))) for name in self._added)
+        return object_pieces(itertools.chain(map(member, self._numbers()), added))
 
 
 def _is_kept(text: memoryview) -> bool:
