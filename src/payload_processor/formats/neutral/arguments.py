@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -67,7 +67,7 @@ def as_object(arguments: Arguments) -> object:
             return arguments
     else:
         short = isinstance(arguments, str)
-        text = arguments.strip().encode() if isinstance(arguments, str) else _utf8(arguments.texts())
+        text = arguments.strip().encode() if isinstance(arguments, str) else _utf8(arguments)
         try:
             raw = _RAW.decode(text or b"{}")
             if memoryview(raw)[0] == ord("{"):
@@ -77,8 +77,10 @@ def as_object(arguments: Arguments) -> object:
     return {"INVALID_JSON": as_written(arguments)}
 
 
-def _utf8(texts: Iterable[str]) -> bytearray:
-    whole = bytearray()
-    for text in strip_texts(texts):
-        whole += text.encode()
+def _utf8(string: LongString) -> bytearray:
+    # Growing in the heap would leave each smaller size behind. Without its escapes, text is no longer.
+    whole, size = bytearray(sum(map(len, string.pieces))), 0
+    for part in map(str.encode, strip_texts(string.texts())):
+        whole[size : (size := size + len(part))] = part
+    del whole[size:]
     return whole
