@@ -41,6 +41,13 @@ def trim() -> None:
         _libc.malloc_trim(ctypes.c_size_t(0))
 
 
+def allocate(size: int) -> bytearray:
+    """Made at once, since growing leaves smaller selves behind, and in place of what an upload has left."""
+    if size >= OWN_MAPPING_BYTES:
+        trim()
+    return bytearray(size)
+
+
 def move(source: bytearray, target: bytearray) -> None:
     """Append `source` to `target` and empty it. A large one gives up its pages on the way."""
     moved = 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw
 
+from payload_processor.actors.allocator import allocate
 from payload_processor.formats.neutral.pieces import LONG_BYTES, Encoded, between_quotes, buffered, used_up
 from payload_processor.formats.neutral.storage import restored
 from payload_processor.formats.neutral.strings import (
@@ -78,8 +79,8 @@ def as_object(arguments: Arguments) -> object:
 
 
 def _utf8(string: LongString) -> bytearray:
-    # Growing in the heap would leave each smaller size behind. Without its escapes, text is no longer.
-    whole, size = bytearray(sum(map(len, string.pieces))), 0
+    # Without its escapes, text is no longer.
+    whole, size = allocate(sum(map(len, string.pieces))), 0
     for part in map(str.encode, strip_texts(string.texts())):
         whole[size : (size := size + len(part))] = part
     del whole[size:]

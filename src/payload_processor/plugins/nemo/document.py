@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import trio
 
-from payload_processor.actors.allocator import OWN_MAPPING_BYTES, trim
+from payload_processor.actors.allocator import allocate
 from payload_processor.formats.json_object import Bytes
 from payload_processor.formats.neutral.pieces import Buffer, slices
 from payload_processor.formats.neutral.storage import restored
@@ -171,7 +171,7 @@ class Document:
                 await self._read_inner(row, self._text(read, row), functools.partial(again, row), nesting)
 
     async def _read_inner(self, row: int, text: Text, again: Callable[[], _Read], nesting: int) -> None:
-        inner, size, characters = _room(self._ends[row] - self._starts[row]), 0, 0
+        inner, size, characters = allocate(self._ends[row] - self._starts[row]), 0, 0
         for part in text:
             utf8 = part.encode()
             inner[size : size + len(utf8)] = utf8
@@ -295,13 +295,6 @@ class Document:
         edits = self._edits(read, bounds, changes)
         first = next(edits, None)
         return first and map(escaped, decoded(_spliced(read, itertools.chain([first], edits))))
-
-
-def _room(size: int) -> bytearray:
-    """Made at once, since growing leaves smaller selves behind, and in place of what the upload has left."""
-    if size >= OWN_MAPPING_BYTES:
-        trim()
-    return bytearray(size)
 
 
 def _reader(data: memoryview) -> _Read:
