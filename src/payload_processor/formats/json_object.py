@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from payload_processor.actors.allocator import allocate
 from payload_processor.formats.neutral.storage import Bytes as Bytes
 from payload_processor.formats.neutral.storage import Piece, joined, readable, restored
 from payload_processor.formats.neutral.walking import (
@@ -64,7 +65,7 @@ def _split(data: Bytes, large: bool, most: int) -> Object:
 
 def _without_lone_surrogates(data: bytes | bytearray) -> bytearray:
     """JavaScript writes half an emoji as a lone escape, which msgspec refuses. Offsets stay the same."""
-    mended = bytearray(data)
+    memoryview(mended := allocate(len(data)))[:] = data
     for match in _ESCAPE.finditer(data):
         if match[1]:
             mended[match.start(1) : match.end(1)] = b"ufffd"
