@@ -266,6 +266,8 @@ class _Stream:
             headers.remove("content-encoding")
         else:
             size = len(sent)
+        # Sending needs only the bytes, and the body may hold a decompressed or mended copy of them.
+        request.body = NO_BODY
         metrics.SUCCESS.count += 1
         headers.set("Content-Length", length := str(size))
         if service.chain.last_stage:
