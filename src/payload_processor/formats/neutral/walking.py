@@ -105,7 +105,7 @@ class LongArray:
         return (self._read(self._text[start:end]) for _, start, end in self._spans())
 
     def json(self) -> Iterable[Piece]:
-        return (self._text,) if self._read is Raw or _is_kept(self._text) else self.respelt()
+        return (self._text,) if _is_kept(self._text) else self.respelt()
 
     def respelt(self) -> Iterator[Piece]:
         return respelt_entries(self._text, b"[]", map(self._entry, self._spans()))

@@ -115,8 +115,9 @@ def _tool(entry: Fields, kind: String) -> Tool:
 def _namespace(group: Fields) -> Iterator[Tool]:
     name_bytes = len(group.peek("name") or b"")
     name, about = group.required("name"), group.text("description")
-    title = head(name).encode()[:_DESCRIBED_NAMESPACE_BYTES].decode(errors="ignore")
-    long = len(head(name)) > _USUAL_NAMESPACE_CHARS and current_pace()
+    start = head(name)
+    title = start.encode()[:_DESCRIBED_NAMESPACE_BYTES].decode(errors="ignore")
+    long = len(start) > _USUAL_NAMESPACE_CHARS and current_pace()
     if long and name_bytes > KEPT_BYTES:
         name = shared(name)
     for number, entry in enumerate(group.each("tools")):
